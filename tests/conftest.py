@@ -2,6 +2,7 @@
 
 pytest --backend cuda -n 8           only the GPU's tests, in parallel
 pytest --backend emulator -m smoke   the GPU's kernels, run on the CPU
+pytest -m pretrained                 the tests that download models, which run only when named
 """
 
 import contextlib
@@ -24,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "smoke: the few tests that CI also runs on the emulator")
     config.addinivalue_line("markers", "gpu: needs a GPU, and takes no `backend`")
     config.addinivalue_line("markers", "unpoisoned: allocates as users' calls do")
+    config.addinivalue_line("markers", "pretrained: downloads a model, so runs only if -m names it")
     if "cuda" in (config.getoption("backend") or ()) and not torch.cuda.is_available():
         raise pytest.UsageError("--backend cuda: torch finds no GPU")
 
@@ -44,6 +46,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def is_chosen(item):
+        if item.get_closest_marker("pretrained") and "pretrained" not in config.getoption("markexpr"):
+            return False
         if "backend" in getattr(item, "fixturenames", ()):
             return True
         return ("cuda" if item.get_closest_marker("gpu") or "gpu" in _words(item) else "cpu") in _backends(
