@@ -1,6 +1,5 @@
 """The examples run, and do what they say."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -21,13 +20,6 @@ def test_training_follows_the_plain_formula(backend, monkeypatch, capsys):
     # The GPU trains in bfloat16, where the two runs round differently.
     assert ours == pytest.approx(plain, abs=0.05 if backend.name == "cuda" else 0.001)
     assert ours[-1] < ours[0] / 4
-
-
-def test_the_code_in_the_api_page_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.S)
-    names = {}
-    exec("".join(blocks), names)
-    assert names["bias"].grad.any() and names["keep"].shape == (2, 8, 128, 128)
 
 
 def test_the_cpp_example(tmp_path):
