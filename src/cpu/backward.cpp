@@ -9,61 +9,12 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/backward_plan.hpp"
+#include "cpu/backward_scratch.hpp"
 #include "cpu/band.hpp"
 #include "cpu/passes.hpp"
-#include "cpu/variant.hpp"
 
 namespace foveal::cpu {
 namespace {
-
-constexpr int kBlock = 2;  // tiles; what they hold fits a second-level cache
-
-// A tile's part of Q or dO, with a row for each of its columns, and transposed.
-template <class Real>
-struct BothWays {
-  BothWays() = default;
-  BothWays(Arena& arena, int dim) : rows(arena.rows<Real>(dim)), columns(arena.columns<Real>(dim)) {}
-
-  Buffer<Real> rows{}, columns{};
-};
-
-template <class Real>
-struct Scratch {
-  // What is given for each column. A column that sees no key has an LSE of +inf, so that its P is zero.
-  struct Given {
-    Real lse[kPitch], residual[kPitch], dlse[kPitch];
-  };
-  struct Slot {
-    Columns<Real>* columns;
-    Given* given;
-    BothWays<Real> q, dout;  // q is scaled
-    QueryState<Real> own_state, state;
-  };
-
-  Scratch(Arena& arena, const Problem& problem)
-      : k(arena.rows<Real>(problem.dim)),
-        v(arena.rows<Real>(problem.dim_v)),
-        rows(arena.rows<Real>(greater(problem.dim, problem.dim_v))) {
-    for (Real** tile : {&scores, &gradients, &staging, &kept.softcap_derivatives, &kept.function_inputs}) {
-      *tile = arena.columns<Real>(kTile).data;
-    }
-    for (Slot& slot : slots) {
-      slot.columns = arena.take<Columns<Real>>();
-      slot.given = arena.take<Given>();
-      slot.q = {arena, problem.dim};
-      slot.dout = {arena, problem.dim_v};
-      slot.own_state = {arena, problem.dim};
-    }
-  }
-
-  Buffer<Real> k, v, rows;
-  Real* scores = nullptr;
-  Real* gradients = nullptr;
-  Real* staging = nullptr;
-  Intermediates<Real> kept;
-  Slot slots[kBlock] = {};
-};
 
 template <class Real>
 class Worker {
@@ -76,7 +27,7 @@ class Worker {
         number_(number),
         phase_(phase),
         rescale_(problem_.dropout.enabled ? static_cast<Real>(problem_.dropout.rescale) : 1),
-        scratch_(arena, problem_),
+        scratch_(arena, problem_, kernels),
         variant_(plan.call, kernels, scratch_.staging) {}
 
   void run(i64 task) {
@@ -95,7 +46,7 @@ class Worker {
   }
 
  private:
-  using Slot = typename Scratch<Real>::Slot;
+  using Slot = typename BackwardScratch<Real>::Slot;
 
   bool first_phase() const { return phase_ == 0; }
   bool last_phase() const { return phase_ == plan_.chunks - 1; }
@@ -142,30 +93,16 @@ class Worker {
     });
   }
 
-  void run_block(int slots) {
+  void run_block(int count) {
+    const std::span<Slot> slots(scratch_.slots, count);
     Range block_keys{0, 0};
-    for (int n = 0; n < slots; ++n) block_keys = hull(block_keys, scratch_.slots[n].columns->tile.keys);
-    bool queries_loaded[kBlock] = {};
+    for (const Slot& slot : slots) block_keys = hull(block_keys, slot.columns->tile.keys);
     for_each_key_tile(block_keys, [&](Range keys) {
-      bool keys_loaded = false;
-      const Range next_keys = key_tile(block_keys, keys.end);
-      for (int n = 0; n < slots; ++n) {
-        Slot& slot = scratch_.slots[n];
-        const Range seen = intersection(keys, slot.columns->tile.keys);
-        if (!variant_.look(member_, slot.columns->tile, seen)) continue;
-        if (!std::exchange(queries_loaded[n], true)) load_queries(slot);
-        if (!std::exchange(keys_loaded, true)) {
-          kernels_.read(scratch_.k, member_.key_rows(problem_.k, kv_head_, keys.begin), size(keys),
-                        problem_.dim, 1);
-          kernels_.read(scratch_.v, member_.key_rows(problem_.v, kv_head_, keys.begin), size(keys),
-                        problem_.dim_v, 1);
-        }
-        step(slot, seen, scratch_.k.from(seen.begin - keys.begin), scratch_.v.from(seen.begin - keys.begin),
-             upcoming_keys(member_, problem_.k, kv_head_, next_keys, problem_.dim).part(n, slots),
-             upcoming_keys(member_, problem_.v, kv_head_, next_keys, problem_.dim_v).part(n, slots));
-      }
+      scratch_.keys.share(variant_, member_, kv_head_, keys, key_tile(block_keys, keys.end), slots,
+                          [&](Slot& slot, const SeenKeys<Real>& seen) { step(slot, seen); });
     });
-    for (int n = 0; n < slots && last_phase(); ++n) finish(scratch_.slots[n]);
+    if (!last_phase()) return;
+    for (const Slot& slot : slots) finish(slot);
   }
 
   // Leaves zeros if `view` is absent.
@@ -180,6 +117,7 @@ class Worker {
   void start(Slot& slot, int number) {
     const QueryTile tile = member_.tile(kv_head_, number);
     variant_.describe(*slot.columns, member_, tile);
+    slot.loaded = false;
     auto& given = *slot.given;
     read_statistic(given.lse, tile, problem_.lse);
     read_statistic(given.residual, tile, problem_.lse_residual);
@@ -211,7 +149,9 @@ class Worker {
     kernels_.transpose(slot.dout.columns, slot.dout.rows, tile.columns(), problem_.dim_v, false);
   }
 
-  void step(Slot& slot, Range keys, Buffer<Real> k, Buffer<Real> v, Upcoming next_k, Upcoming next_v) {
+  void step(Slot& slot, const SeenKeys<Real>& seen) {
+    if (!std::exchange(slot.loaded, true)) load_queries(slot);
+    const Range keys = seen.range;
     const int dim = problem_.dim;
     const int dim_v = problem_.dim_v;
     const int count = size(keys);
@@ -224,7 +164,7 @@ class Worker {
     };
 
     const Tile<Real> p{scratch_.scores, count, columns};
-    multiply_into(p, band, k, slot.q, dim, upcoming(problem_.bias[0]));
+    multiply_into(p, band, seen.k, slot.q, dim, upcoming(problem_.bias[0]));
     variant_.apply(member_, *slot.columns, keys, p, scratch_.kept);
     Real key_masses[kTile];
     kernels_.probabilities(p, slot.given->lse, slot.given->residual, sums.masses, key_masses);
@@ -233,7 +173,7 @@ class Worker {
 
     Tile<Real> ds{scratch_.gradients, count, columns};
     if (plan_.wants_scores) {
-      multiply_into(ds, band, v, slot.dout, dim_v, upcoming(plan_.bias(0).sums_of(number_)));
+      multiply_into(ds, band, seen.v, slot.dout, dim_v, upcoming(plan_.bias(0).sums_of(number_)));
       if (kept) kernels_.replace_unset(ds, *kept, 0);
       kernels_.softmax_gradient(ds, p.data, rescale_, sums.deltas, sums.score_sums);
       ds = through_variant(slot, keys, ds);
@@ -246,12 +186,12 @@ class Worker {
     }
     if (gradients_.k) {
       Product dk(dk_.from(keys.begin), Update::kAdd, as_is(ds.buffer()), slot.q.rows, count, dim, columns);
-      band.multiply_over_columns(dk.fetching(next_k));
+      band.multiply_over_columns(dk.fetching(seen.next_k));
     }
     if (gradients_.q) {
-      Product dq(slot.state.dq, Update::kAdd, transposed(k), ds.buffer(), dim, columns, count);
-      band.multiply_over_keys(dq.fetching(next_v));
-      kernels_.multiply({{slot.state.key_sum, 0}, Update::kAdd, {key_masses, 0, 1}, k, 1, dim, count});
+      Product dq(slot.state.dq, Update::kAdd, transposed(seen.k), ds.buffer(), dim, columns, count);
+      band.multiply_over_keys(dq.fetching(seen.next_v));
+      kernels_.multiply({{slot.state.key_sum, 0}, Update::kAdd, {key_masses, 0, 1}, seen.k, 1, dim, count});
     }
   }
 
@@ -356,7 +296,7 @@ class Worker {
   const Kernels<Real>& kernels_;
   const int number_, phase_;
   const Real rescale_;
-  Scratch<Real> scratch_;
+  BackwardScratch<Real> scratch_;
   Variant<Real> variant_;
 
   Member member_;
@@ -373,7 +313,7 @@ void backward(const Call& call, const Kernels<Real>& kernels, Explanation* expla
   Arena shared;
   Arena each;
   plan.place(shared);
-  const Scratch<Real> measured(each, call.problem);
+  const BackwardScratch<Real> measured(each, call.problem, kernels);
   const int workers = plan.workers;
   const std::size_t bytes = shared.used() + workers * each.used();
   if (explanation) {

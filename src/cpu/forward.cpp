@@ -7,91 +7,12 @@
 #include <utility>
 
 #include "cpu/band.hpp"
+#include "cpu/forward_plan.hpp"
+#include "cpu/key_reader.hpp"
 #include "cpu/passes.hpp"
-#include "cpu/variant.hpp"
-#include "cpu/workspace.hpp"
 
 namespace foveal::cpu {
 namespace {
-
-constexpr int kMaxBlock = 4;  // tiles; what they hold fits a second-level cache
-
-bool heads_are_interleaved(const Problem& problem) {
-  return problem.kv_heads > 1 && problem.k.head_stride < problem.k.row_stride;
-}
-
-// Larger blocks convert K and V less often; smaller ones share out more evenly.
-int best_block(const Problem& problem, const Workload& workload) {
-  constexpr double kConversion = 0.15;  // of a tile's time
-  constexpr double kLastWait = 0.25;    // of a block's
-  if (workload.threads == 1) return clamped(workload.most_tiles, 1, kMaxBlock);
-  int best = 1;
-  double least = INFINITY;
-  for (int block = 1; block <= kMaxBlock; block *= 2) {
-    const double rounds = ceil_div<i64>(BlockNumbering(problem, block).total(), workload.threads);
-    const double time = (rounds + kLastWait) * (lesser(block, workload.most_tiles) + kConversion);
-    if (time >= least) continue;
-    least = time;
-    best = block;
-  }
-  return best;
-}
-
-struct Schedule {
-  explicit Schedule(const Call& call) : span(heads_are_interleaved(call.problem) ? kTile : 1) {
-    const Problem& problem = call.problem;
-    const Workload workload(call);
-    const i64 threads = workload.threads;
-    block = best_block(problem, workload);
-    blocks = BlockNumbering(problem, block, span);
-    if (threads > 1 && block == 1) {
-      // Splitting changes the rounding, which would then depend on the size of the batch.
-      const int most_splits = call.deterministic ? 1 : greater(workload.key_tiles / 4, 1);
-      while (span > 1 && blocks.total() * most_splits < 2 * threads)
-        blocks = BlockNumbering(problem, 1, span /= 2);
-      splits = static_cast<int>(
-          clamped<i64>(ceil_div(4 * threads, greater<i64>(blocks.total(), 1)), 1, most_splits));
-    }
-    const i64 heads = i64{problem.batch} * problem.kv_heads;
-    if (threads > 1 && !problem.packed() && workload.most_tiles > 1 && heads <= 4 * threads)
-      heads_in_step = heads;
-    workers = static_cast<int>(lesser(threads, tasks()));
-  }
-  i64 tasks() const { return blocks.total() * splits; }
-  // With few heads, all start on their longest block, so that none of those is left until the end.
-  i64 block_of(i64 task) const {
-    const i64 turn = task / splits;
-    return turn % heads_in_step * (blocks.total() / heads_in_step) + turn / heads_in_step;
-  }
-
-  int block = 1;
-  int span;  // heads of K and V in a narrow member's tile
-  int splits = 1;
-  int workers = 0;
-  i64 heads_in_step = 1;
-  BlockNumbering blocks;
-};
-
-// The running state of the softmax, for each column.
-template <class Real>
-struct Statistics {
-  Real maxima[kTile], sums[kTile];
-};
-
-// What a split of the keys leaves for the merge: one for each tile of queries and split.
-template <class Real>
-struct Parts {
-  Parts(Arena& arena, const Problem& problem, const Schedule& schedule) : pitch(pitch_for(problem.dim_v)) {
-    const i64 count = schedule.splits > 1 ? schedule.tasks() * schedule.block : 0;
-    statistics = arena.take<Statistics<Real>>(count);
-    outputs = arena.take<Real>(count * kTile * pitch);
-  }
-  Buffer<Real> output(i64 part) const { return {outputs + part * kTile * pitch, pitch}; }
-
-  i64 pitch;
-  Statistics<Real>* statistics;
-  Real* outputs;
-};
 
 template <class Real>
 struct Scratch {
@@ -103,9 +24,8 @@ struct Scratch {
     bool started;
   };
 
-  Scratch(Arena& arena, const Problem& problem, int block)
-      : k(arena.rows<Real>(problem.dim)),
-        v(arena.rows<Real>(problem.dim_v)),
+  Scratch(Arena& arena, const Problem& problem, const Kernels<Real>& kernels, int block)
+      : keys(arena, problem, kernels),
         rows(arena.rows<Real>(greater(problem.dim, problem.dim_v))),
         scores(arena.columns<Real>(kTile).data),
         staging(arena.columns<Real>(kTile).data) {
@@ -115,7 +35,8 @@ struct Scratch {
     }
   }
 
-  Buffer<Real> k, v, rows;
+  KeyReader<Real> keys;
+  Buffer<Real> rows;
   Real* scores;
   Real* staging;
   Slot slots[kMaxBlock] = {};
@@ -130,7 +51,7 @@ class Worker {
         kernels_(kernels),
         schedule_(schedule),
         parts_(parts),
-        scratch_(arena, problem_, schedule.block),
+        scratch_(arena, problem_, kernels, schedule.block),
         variant_(call, kernels, scratch_.staging) {}
 
   void run(i64 task) {
@@ -231,35 +152,24 @@ class Worker {
   }
 
   void attend(Range keys, Range next_keys, int slots) {
-    bool loaded = false;
-    for (int n = 0; n < slots; ++n) {
-      Slot& slot = scratch_.slots[n];
-      const Range seen = intersection(keys, slot.columns->tile.keys);
-      if (!variant_.look(member_, slot.columns->tile, seen)) continue;
-      if (!std::exchange(loaded, true)) {
-        kernels_.read(scratch_.k, member_.key_rows(problem_.k, kv_head_, keys.begin), size(keys),
-                      problem_.dim, 1);
-        kernels_.read(scratch_.v, member_.key_rows(problem_.v, kv_head_, keys.begin), size(keys),
-                      problem_.dim_v, 1);
-      }
-      step(slot, seen, scratch_.k.from(seen.begin - keys.begin), scratch_.v.from(seen.begin - keys.begin),
-           upcoming_keys(member_, problem_.k, kv_head_, next_keys, problem_.dim).part(n, slots),
-           upcoming_keys(member_, problem_.v, kv_head_, next_keys, problem_.dim_v).part(n, slots));
-    }
+    scratch_.keys.share(variant_, member_, kv_head_, keys, next_keys, std::span<Slot>(scratch_.slots, slots),
+                        [&](Slot& slot, const SeenKeys<Real>& seen) { step(slot, seen); });
   }
 
-  void step(Slot& slot, Range keys, Buffer<Real> k, Buffer<Real> v, Upcoming next_k, Upcoming next_v) {
+  void step(Slot& slot, const SeenKeys<Real>& seen) {
+    const Range keys = seen.range;
     const QueryTile& tile = slot.columns->tile;
     const Band<Real> band(kernels_, member_.sequence, tile, keys);
     const Tile<Real> scores{scratch_.scores, size(keys), tile.columns()};
-    Product qk(scores.buffer(), Update::kAssign, as_is(k), slot.q, scores.keys, scores.columns, problem_.dim);
+    Product qk(scores.buffer(), Update::kAssign, as_is(seen.k), slot.q, scores.keys, scores.columns,
+               problem_.dim);
     band.multiply_into_tile(qk.fetching(upcoming_scores(problem_, member_, problem_.bias[0], tile, keys)));
     Real factors[kTile];
     to_weights(slot, keys, scores, factors);
-    Product pv(slot.out, slot.started ? Update::kRescaleAndAdd : Update::kAssign, transposed(v),
+    Product pv(slot.out, slot.started ? Update::kRescaleAndAdd : Update::kAssign, transposed(seen.v),
                scores.buffer(), problem_.dim_v, scores.columns, scores.keys);
     pv.factors = factors;
-    band.multiply_over_keys(pv.fetching(next_k, next_v));
+    band.multiply_over_keys(pv.fetching(seen.next_k, seen.next_v));
     slot.started = true;
   }
 
@@ -304,7 +214,7 @@ class Worker {
     if (!variant_.look(member_, tile, keys)) return;
     const Tile<Real> scores{scratch_.scores, size(keys), tile.columns()};
     const int each = scores.columns / kv_heads_;
-    stream(problem_.k, problem_.dim, keys, end, scratch_.k, each,
+    stream(problem_.k, problem_.dim, keys, end, scratch_.keys.k, each,
            [&](Buffer<Real> k, int key, int count, int column, Upcoming later) {
              kernels_.dot_rows({scores.buffer().row(key) + column, count, each}, k, slot.q.from(column),
                                problem_.dim, later);
@@ -313,7 +223,7 @@ class Worker {
     to_weights(slot, keys, scores, factors);
     if (!std::exchange(slot.started, true)) std::fill(slot.out.data, slot.out.row(scores.columns), 0);
     scale_rows(slot.out, scores.columns, factors);
-    stream(problem_.v, problem_.dim_v, keys, end, scratch_.v, each,
+    stream(problem_.v, problem_.dim_v, keys, end, scratch_.keys.v, each,
            [&](Buffer<Real> v, int key, int count, int column, Upcoming later) {
              const Buffer<Real> weights{scores.buffer().row(key) + column, kPitch};
              Product pv(slot.out.from(column), Update::kAdd, transposed(weights), v, each, problem_.dim_v,
@@ -401,7 +311,7 @@ void forward(const Call& call, const Kernels<Real>& kernels, Explanation* explan
   Arena shared;
   Arena each;
   const Parts<Real> measured_parts(shared, problem, schedule);
-  const Scratch<Real> measured_scratch(each, problem, schedule.block);
+  const Scratch<Real> measured_scratch(each, problem, kernels, schedule.block);
   const std::size_t bytes = shared.used() + schedule.workers * each.used();
   if (explanation) {
     explanation->kernels = {"forward"};

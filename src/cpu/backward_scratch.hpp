@@ -1,0 +1,57 @@
+// What each thread of the backward pass keeps to itself.
+#pragma once
+
+#include "cpu/backward_plan.hpp"
+#include "cpu/key_reader.hpp"
+
+namespace foveal::cpu {
+
+constexpr int kBlock = 2;  // tiles; what they hold fits a second-level cache
+
+// A tile's part of Q or dO, with a row for each of its columns, and transposed.
+template <class Real>
+struct BothWays {
+  BothWays() = default;
+  BothWays(Arena& arena, int dim) : rows(arena.rows<Real>(dim)), columns(arena.columns<Real>(dim)) {}
+
+  Buffer<Real> rows{}, columns{};
+};
+
+template <class Real>
+struct BackwardScratch {
+  // What is given for each column. A column that sees no key has an LSE of +inf, so that its P is zero.
+  struct Given {
+    Real lse[kPitch], residual[kPitch], dlse[kPitch];
+  };
+  struct Slot {
+    Columns<Real>* columns;
+    Given* given;
+    BothWays<Real> q, dout;  // q is scaled
+    QueryState<Real> own_state, state;
+    bool loaded;  // whether q and dout are, which waits until a key is seen
+  };
+
+  BackwardScratch(Arena& arena, const Problem& problem, const Kernels<Real>& kernels)
+      : keys(arena, problem, kernels), rows(arena.rows<Real>(greater(problem.dim, problem.dim_v))) {
+    for (Real** tile : {&scores, &gradients, &staging, &kept.softcap_derivatives, &kept.function_inputs}) {
+      *tile = arena.columns<Real>(kTile).data;
+    }
+    for (Slot& slot : slots) {
+      slot.columns = arena.take<Columns<Real>>();
+      slot.given = arena.take<Given>();
+      slot.q = {arena, problem.dim};
+      slot.dout = {arena, problem.dim_v};
+      slot.own_state = {arena, problem.dim};
+    }
+  }
+
+  KeyReader<Real> keys;
+  Buffer<Real> rows;
+  Real* scores = nullptr;
+  Real* gradients = nullptr;
+  Real* staging = nullptr;
+  Intermediates<Real> kept;
+  Slot slots[kBlock] = {};
+};
+
+}  // namespace foveal::cpu

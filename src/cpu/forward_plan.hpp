@@ -1,0 +1,90 @@
+// How the forward pass is divided among threads, and the memory that they share.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/tiling.hpp"
+#include "cpu/workspace.hpp"
+
+namespace foveal::cpu {
+
+constexpr int kMaxBlock = 4;  // tiles; what they hold fits a second-level cache
+
+inline bool heads_are_interleaved(const Problem& problem) {
+  return problem.kv_heads > 1 && problem.k.head_stride < problem.k.row_stride;
+}
+
+// Larger blocks convert K and V less often; smaller ones share out more evenly.
+inline int best_block(const Problem& problem, const Workload& workload) {
+  constexpr double kConversion = 0.15;  // of a tile's time
+  constexpr double kLastWait = 0.25;    // of a block's
+  if (workload.threads == 1) return clamped(workload.most_tiles, 1, kMaxBlock);
+  int best = 1;
+  double least = INFINITY;
+  for (int block = 1; block <= kMaxBlock; block *= 2) {
+    const double rounds = ceil_div<i64>(BlockNumbering(problem, block).total(), workload.threads);
+    const double time = (rounds + kLastWait) * (lesser(block, workload.most_tiles) + kConversion);
+    if (time >= least) continue;
+    least = time;
+    best = block;
+  }
+  return best;
+}
+
+struct Schedule {
+  explicit Schedule(const Call& call) : span(heads_are_interleaved(call.problem) ? kTile : 1) {
+    const Problem& problem = call.problem;
+    const Workload workload(call);
+    const i64 threads = workload.threads;
+    block = best_block(problem, workload);
+    blocks = BlockNumbering(problem, block, span);
+    if (threads > 1 && block == 1) {
+      // Splitting changes the rounding, which would then depend on the size of the batch.
+      const int most_splits = call.deterministic ? 1 : greater(workload.key_tiles / 4, 1);
+      while (span > 1 && blocks.total() * most_splits < 2 * threads)
+        blocks = BlockNumbering(problem, 1, span /= 2);
+      splits = static_cast<int>(
+          clamped<i64>(ceil_div(4 * threads, greater<i64>(blocks.total(), 1)), 1, most_splits));
+    }
+    const i64 heads = i64{problem.batch} * problem.kv_heads;
+    if (threads > 1 && !problem.packed() && workload.most_tiles > 1 && heads <= 4 * threads)
+      heads_in_step = heads;
+    workers = static_cast<int>(lesser(threads, tasks()));
+  }
+  i64 tasks() const { return blocks.total() * splits; }
+  // With few heads, all start on their longest block, so that none of those is left until the end.
+  i64 block_of(i64 task) const {
+    const i64 turn = task / splits;
+    return turn % heads_in_step * (blocks.total() / heads_in_step) + turn / heads_in_step;
+  }
+
+  int block = 1;
+  int span;  // heads of K and V in a narrow member's tile
+  int splits = 1;
+  int workers = 0;
+  i64 heads_in_step = 1;
+  BlockNumbering blocks;
+};
+
+// The running state of the softmax, for each column.
+template <class Real>
+struct Statistics {
+  Real maxima[kTile], sums[kTile];
+};
+
+// What a split of the keys leaves for the merge: one for each tile of queries and split.
+template <class Real>
+struct Parts {
+  Parts(Arena& arena, const Problem& problem, const Schedule& schedule) : pitch(pitch_for(problem.dim_v)) {
+    const i64 count = schedule.splits > 1 ? schedule.tasks() * schedule.block : 0;
+    statistics = arena.take<Statistics<Real>>(count);
+    outputs = arena.take<Real>(count * kTile * pitch);
+  }
+  Buffer<Real> output(i64 part) const { return {outputs + part * kTile * pitch, pitch}; }
+
+  i64 pitch;
+  Statistics<Real>* statistics;
+  Real* outputs;
+};
+
+}  // namespace foveal::cpu

@@ -1,0 +1,60 @@
+// Reads each tile of K and V once for a whole block of query tiles. Both passes share it.
+#pragma once
+
+#include <span>
+#include <utility>
+
+#include "cpu/variant.hpp"
+#include "cpu/workspace.hpp"
+
+namespace foveal::cpu {
+
+// What one tile of queries sees of a tile of keys.
+template <class Real>
+struct SeenKeys {
+  Range range;
+  Buffer<Real> k, v;        // from range.begin on
+  Upcoming next_k, next_v;  // the share of the next tile that this step is to fetch
+};
+
+template <class Real>
+class KeyReader {
+ public:
+  KeyReader(Arena& arena, const Problem& problem, const Kernels<Real>& kernels)
+      : k(arena.rows<Real>(problem.dim)),
+        v(arena.rows<Real>(problem.dim_v)),
+        problem_(problem),
+        kernels_(kernels) {}
+
+  // Calls step(slot, SeenKeys) for each slot that sees any of `keys`. If none does, they are not read.
+  template <class Slot, class Step>
+  void share(Variant<Real>& variant, const Member& member, int kv_head, Range keys, Range next_keys,
+             std::span<Slot> slots, const Step& step) const {
+    const int count = static_cast<int>(slots.size());
+    const Upcoming next_k = upcoming_keys(member, problem_.k, kv_head, next_keys, problem_.dim);
+    const Upcoming next_v = upcoming_keys(member, problem_.v, kv_head, next_keys, problem_.dim_v);
+    bool loaded = false;
+    for (int n = 0; n < count; ++n) {
+      const QueryTile& tile = slots[n].columns->tile;
+      const Range seen = intersection(keys, tile.keys);
+      if (!variant.look(member, tile, seen)) continue;
+      if (!std::exchange(loaded, true)) read(member, kv_head, keys);
+      const int skipped = seen.begin - keys.begin;
+      step(slots[n], SeenKeys<Real>{seen, k.from(skipped), v.from(skipped), next_k.part(n, count),
+                                    next_v.part(n, count)});
+    }
+  }
+
+  const Buffer<Real> k, v;
+
+ private:
+  void read(const Member& member, int kv_head, Range keys) const {
+    kernels_.read(k, member.key_rows(problem_.k, kv_head, keys.begin), size(keys), problem_.dim, 1);
+    kernels_.read(v, member.key_rows(problem_.v, kv_head, keys.begin), size(keys), problem_.dim_v, 1);
+  }
+
+  const Problem& problem_;
+  const Kernels<Real>& kernels_;
+};
+
+}  // namespace foveal::cpu
