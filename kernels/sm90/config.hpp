@@ -1,7 +1,7 @@
 // The shapes of the Hopper kernels, and where their buffers lie. The planner and the kernels share this.
 #pragma once
 
-#include "core/variant.hpp"
+#include "core/query_tiles.hpp"
 
 namespace foveal::sm90 {
 
@@ -97,15 +97,6 @@ struct BackwardConfig {
   FOVEAL_INLINE constexpr int dq_tile_floats() const { return dq_pieces() * dq_piece_floats(); }
   FOVEAL_INLINE constexpr bool sums_dq() const { return dq_route == kDqSummed; }
 };
-
-// What the backward pass knows of each query, as planes of one tile each.
-enum StatPlane : int { kLsePlane, kDeltaPlane, kResidualPlane };
-FOVEAL_INLINE constexpr int stat_planes(const Variant& variant) { return variant.exact_scores ? 3 : 2; }
-
-// Where a query lies in a plane: the four that a lane needs of every 16 are one load.
-FOVEAL_INLINE constexpr int stat_position(int query) {
-  return query / 16 * 16 + query % 8 / 2 * 4 + query % 16 / 8 * 2 + query % 2;
-}
 
 struct BackwardLayout {
   int k, v, q, dout, bias, ds, stats, keep, control, bytes;

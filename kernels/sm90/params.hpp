@@ -3,7 +3,7 @@
 
 #include "core/dropout.hpp"
 #include "core/functions.hpp"
-#include "core/schedule.hpp"
+#include "core/query_tiles.hpp"
 #include "core/sharing.hpp"
 #include "core/tile_map.hpp"
 #include "core/variant.hpp"
@@ -32,20 +32,6 @@ struct ForwardParams {
   CommonParams common;
 };
 
-// Per-query data of the backward pass, in whole tiles: [unit][line][...].
-struct QueryTiles {
-  float* stats;
-  float* dq_sums;
-  int lines;
-
-  // The number of a sequence's first tile.
-  FOVEAL_INLINE i64 first(const Problem& problem, bool packed, const Sequence& sequence, int batch, int head,
-                          int tile_q) const {
-    if (packed) return static_cast<i64>(head) * lines + sequence.q_first / tile_q + batch + 1;
-    return (static_cast<i64>(batch) * problem.heads + head) * lines;
-  }
-};
-
 struct BackwardParams {
   TensorMap q, k, v, dout, bias, dbias;
   CommonParams common;
@@ -61,18 +47,5 @@ struct BiasSumParams {
   Sharing sharing;
   QueryTiles tiles;
 };
-
-// For the passes over query tiles before and after the main backward kernel.
-struct QueryPassParams {
-  Problem problem;
-  Gradients gradients;
-  Factors factors;
-  Schedule schedule;
-  QueryTiles tiles;
-  int* counters;  // of the main kernels' schedules, to be zeroed
-};
-
-constexpr int kBackwardCounters = 2 + kMaxBiases;
-constexpr int kQueryPassThreads = 256;
 
 }  // namespace foveal::sm90

@@ -13,11 +13,14 @@ using sm90::BackwardParams;
 
 class BackwardPass : Sm90Pass {
  public:
-  BackwardPass(Plan& plan, const Call& call, const DeviceFacts& device)
-      : Sm90Pass(plan, call, device), given_(call), gradients_(*call.gradients) {}
+  using Sm90Pass::Sm90Pass;
 
   void add_launches() {
-    const Wanted wanted = route_gradients();
+    const Wanted wanted = route_gradients([this](int n) {
+      const bool own = sums_on_chip(gradients_.bias[n]);
+      if (own) summed_on_chip_.push_back(n);
+      return own;
+    });
     const BackwardConfigs configs = backward_configs(tile_query(), wanted, variant_, device_);
     const BackwardConfig& config = configs.main;
     plan_.tile_q = config.tile_q;
@@ -26,12 +29,12 @@ class BackwardPass : Sm90Pass {
     const Schedule query_tiles =
         streaming_schedule(problem_, {problem_.heads, problem_.seq_q, config.tile_q, 0});
     const i64 tiles = query_tiles.items;
-    tiles_ = {plan_.workspace.take<float>(tiles * sm90::stat_planes(variant_) * config.tile_q),
+    tiles_ = {plan_.workspace.take<float>(tiles * stat_planes(variant_) * config.tile_q),
               config.sums_dq() ? plan_.workspace.take<float>(tiles * config.dq_tile_floats()) : nullptr,
               query_tiles.lines};
-    int* const counters = plan_.workspace.take<int>(sm90::kBackwardCounters);
-    const sm90::QueryPassParams query_params{problem_,    gradients_, factors_of(problem_),
-                                             query_tiles, tiles_,     counters};
+    int* const counters = plan_.workspace.take<int>(kBackwardCounters);
+    const QueryPassParams query_params{problem_,    gradients_, factors_of(problem_),
+                                       query_tiles, tiles_,     counters};
 
     add_query_pass("prepare_backward", config, query_params, 4 * config.tile_q);
     if (problem_.seq_kv > 0 && (wanted.ds || wanted.dv)) {
@@ -46,44 +49,10 @@ class BackwardPass : Sm90Pass {
           "finish_dq", config, query_params,
           config.dq_transposed * sm90::tile_bytes(config.tile_q, round_up(config.dim, sm90::kGroupRows)));
     }
-    writebacks_.add_to(plan_);
-    if (relative_bias_) add_relative_bias_gradients(plan_, given_, *relative_bias_);
-    add_captured_gradients(plan_, call_, captured_sums_);
+    finish_gradients();
   }
 
  private:
-  Wanted route_gradients() {
-    stage_input(problem_.out, out_size(), "the output");
-    if (problem_.out_residual) stage_input(problem_.out_residual, out_size(), "the output's residual");
-    stage_input(gradients_.out, out_size(), "the output's gradient");
-    if (gradients_.q) stage_result(gradients_.q, q_size(), "q's gradient");
-    if (gradients_.k) stage_result(gradients_.k, k_size(), "k's gradient");
-    if (gradients_.v) stage_result(gradients_.v, v_size(), "v's gradient");
-    for (View* small : {&gradients_.alibi_slopes, &gradients_.sinks}) {
-      writebacks_.sum_in_float32(plan_, *small, Extents::of(problem_, *small, problem_.heads, 1, 1));
-    }
-    variant_.alibi_gradient = static_cast<bool>(gradients_.alibi_slopes);
-    if (call_.functions != nullptr) captured_sums_ = add_captured_sums(plan_, call_);
-
-    bool needs_ds = gradients_.q || gradients_.k || variant_.alibi_gradient || captured_sums_ != nullptr;
-    for (int n = 0; n < given_.problem.biases; ++n) {
-      if (!gradients_.bias[n]) continue;
-      if (sums_on_chip(gradients_.bias[n])) {
-        summed_on_chip_.push_back(n);
-      } else {
-        variant_.bias[n].gradient = route_bias_gradient(gradients_.bias[n]);
-        needs_ds = true;
-      }
-    }
-    if (relative_bias_ && relative_bias_->gradient) {
-      gradients_.bias[problem_.biases - 1] = relative_bias_->gradient;
-      variant_.bias[problem_.biases - 1].gradient = BiasGradient::kSummed;
-      needs_ds = true;
-    }
-    return {static_cast<bool>(gradients_.q), static_cast<bool>(gradients_.k), static_cast<bool>(gradients_.v),
-            needs_ds};
-  }
-
   // Whether a kernel of its own sums this gradient. With few sharers, atomics from the main one cost less.
   bool sums_on_chip(const View& gradient) const {
     constexpr int kLeastSharers = 4;
@@ -121,12 +90,6 @@ class BackwardPass : Sm90Pass {
                sm90::BiasSumLayout(config, variant).bytes);
   }
 
-  static Variant without_gradients(Variant variant) {
-    variant.alibi_gradient = false;
-    for (BiasKind& bias : variant.bias) bias.gradient = BiasGradient::kNone;
-    return variant;
-  }
-
   template <class Params>
   void add_input_maps(Launch& launch, Params& params, int tile_q, int tile_kv) const {
     launch.maps.reserve(6);
@@ -144,30 +107,6 @@ class BackwardPass : Sm90Pass {
       common.bias_steps =
           add_map(launch, offsetof(Params, bias), bias, Extents::of_scores(problem_, bias), tile_q, tile_kv);
     }
-  }
-
-  BiasGradient route_bias_gradient(View& gradient) {
-    const Extents extents = Extents::of_scores(problem_, gradient);
-    if (gradient.row_stride == 0 || gradient.column_stride == 0) {
-      writebacks_.sum_in_float32(plan_, gradient, extents);
-      return BiasGradient::kSummed;
-    }
-    if (extents.matrices() < static_cast<i64>(problem_.batch) * problem_.heads) {
-      // Stored with queries contiguous, as the kernel holds them.
-      Extents turned = extents;
-      std::swap(turned.rows, turned.columns);
-      View sums = take_view(plan_, turned, Scalar::kF32, round_up(extents.rows, 8), true);
-      std::swap(sums.rows, sums.columns);
-      std::swap(sums.row_stride, sums.column_stride);
-      writebacks_.redirect(gradient, sums, extents);
-      return BiasGradient::kSummedPairs;
-    }
-    if (skips_tiles(problem_, variant_)) add_zeros(plan_, gradient, extents);
-    const bool is_ds = gradient.type == variant_.element && !variant_.softcap;
-    const bool clips = extents.columns % 8 == 0;  // the copy engine writes whole runs of 16 bytes
-    if (is_ds && clips && variant_.streamed_gradient() < 0 && is_aligned(gradient, extents))
-      return BiasGradient::kStreamed;
-    return BiasGradient::kStored;
   }
 
   void add_main(const BackwardConfig& config, int* counter) {
@@ -197,45 +136,36 @@ class BackwardPass : Sm90Pass {
                common.schedule.items, sm90::BackwardLayout(config, variant).bytes);
   }
 
-  void add_query_pass(const char* pass, const BackwardConfig& main, const sm90::QueryPassParams& params,
+  void add_query_pass(const char* pass, const BackwardConfig& main, const QueryPassParams& params,
                       int shared_bytes) {
     // Only what these kernels depend on, so that many variants share them.
     BackwardConfig config{.dim = main.dim, .dim_v = main.dim_v, .tile_q = main.tile_q};
     config.dq_route = main.sums_dq() ? sm90::kDqSummed : sm90::kNoDq;
     config.dq_transposed = main.dq_transposed;
     config.dq_splits = main.dq_splits;
-    const Variant variant{.element = variant_.element,
-                          .batch_axes = variant_.batch_axes,
-                          .ragged = variant_.ragged,
-                          .exact_scores = variant_.exact_scores,
-                          .sinks = variant_.sinks,
-                          .dropout = variant_.dropout,
-                          .out_residual = static_cast<bool>(problem_.out_residual)};
+    const Variant variant = query_pass_variant();
     Launch& launch = plan_.launches.emplace_back();
     launch.key = key_of(pass, config, variant);
     launch.source = [=] {
       return kernel_source({.name = std::string("foveal_sm90_") + pass + "_" + name_of(variant.element),
                             .header = "sm90/query_passes.cuh",
-                            .params = "sm90::QueryPassParams",
-                            .threads = sm90::kQueryPassThreads,
+                            .params = "QueryPassParams",
+                            .threads = kQueryPassThreads,
                             .blocks_per_sm = 2,
                             .function = std::string("sm90::") + pass + "<" +
                                         literal("sm90::BackwardConfig", config) + ", " + literal(variant) +
                                         ">"});
     };
     launch.blocks = params.schedule.items;
-    launch.threads = sm90::kQueryPassThreads;
+    launch.threads = kQueryPassThreads;
     launch.shared_bytes = shared_bytes;
     launch.overlaps_previous = true;
     launch.set_parameters(params);
   }
 
-  const Call& given_;
-  Gradients gradients_;  // with stand-ins in place
-  sm90::QueryTiles tiles_{};
+  QueryTiles tiles_{};
   std::vector<int> summed_on_chip_;  // biases
   TileMap tile_map_;
-  void* captured_sums_ = nullptr;
 };
 
 }  // namespace

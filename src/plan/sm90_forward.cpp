@@ -13,9 +13,7 @@ class ForwardPass : Sm90Pass {
   using Sm90Pass::Sm90Pass;
 
   void add_launches() {
-    stage_result(problem_.out, out_size(), "the output");
-    variant_.out_residual = static_cast<bool>(problem_.out_residual);
-    if (variant_.out_residual) stage_result(problem_.out_residual, out_size(), "the output's residual");
+    stage_outputs();
     const sm90::ForwardConfig config = forward_config(tile_query(), variant_, device_);
     plan_.tile_q = config.tile_q();
     plan_.tile_kv = config.tile_kv;

@@ -15,21 +15,12 @@ using sm90::ForwardConfig;
 using sm90::kGroupRows;
 using sm90::Team;
 
-std::map<std::string, int> overrides;
-
-using Members = std::initializer_list<std::pair<const char*, int*>>;
-
 void apply_overrides(const char* pass, Team& team, Members members) {
-  if (overrides.empty()) return;
-  for (const Members& list : {members, Members{{"consumers", &team.consumers},
-                                               {"blocks_per_sm", &team.blocks_per_sm},
-                                               {"producer_registers", &team.producer_registers},
-                                               {"take_turns", &team.take_turns}}}) {
-    for (const auto& [name, member] : list) {
-      const auto found = overrides.find(std::string(pass) + name);
-      if (found != overrides.end()) *member = found->second;
-    }
-  }
+  override_members(pass, members);
+  override_members(pass, {{"consumers", &team.consumers},
+                          {"blocks_per_sm", &team.blocks_per_sm},
+                          {"producer_registers", &team.producer_registers},
+                          {"take_turns", &team.take_turns}});
 }
 
 void apply_overrides(ForwardConfig& c) {
@@ -64,9 +55,7 @@ void apply_overrides(sm90::BiasSumConfig& c) {
 
 template <class Layout, class Config>
 bool fits(const Config& config, const Variant& variant, const DeviceFacts& device) {
-  constexpr int kReserved = 1024;  // for each block
-  return Layout(config, variant).bytes + kReserved <=
-         (device.shared_bytes + kReserved) / config.team.blocks_per_sm;
+  return has_room(device, Layout(config, variant).bytes, config.team.blocks_per_sm);
 }
 
 // Makes each change in turn, if shared memory has room for it.
@@ -85,17 +74,6 @@ Team team_of(int consumers) {
   return {.consumers = consumers,
           .blocks_per_sm = consumers == 1 ? 2 : 1,
           .producer_registers = consumers >= 3 ? 32 : 40};
-}
-
-// Equal tiles of at most `most`, where the length is short enough for the remainder to matter.
-int fitted_tile(int length, int most, int step) {
-  const int tiles = ceil_div(std::max(length, 1), most);
-  return tiles > 2 ? most : round_up(ceil_div(std::max(length, 1), tiles), tiles == 1 ? 16 : step);
-}
-
-// Loads from global memory and users' functions need registers beside the scores.
-bool is_heavy(const TileQuery& query, const Variant& variant) {
-  return query.has_score_function || variant.biases > (variant.streams_bias() ? 1 : 0);
 }
 
 struct ForwardRow {
@@ -277,7 +255,5 @@ sm90::BiasSumConfig bias_sum_config(const TileQuery& query, int stat_tile, const
       c, variant, device, {{&c.stages, 2}, {&c.stages, 3}, {&c.bias_stages, 2}, {&c.stages, 4}});
   return c;
 }
-
-void override_tiles(std::map<std::string, int> members) { overrides = std::move(members); }
 
 }  // namespace foveal::plan

@@ -9,7 +9,7 @@
 
 #include "cuda/device.hpp"
 #include "jit/jit.hpp"
-#include "plan/sm90_tiles.hpp"
+#include "plan/tiles.hpp"
 
 namespace foveal::python {
 

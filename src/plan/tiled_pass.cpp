@@ -1,0 +1,176 @@
+#include "plan/tiled_pass.hpp"
+
+#include "plan/variant.hpp"
+
+namespace foveal::plan {
+
+TiledPass::TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, const char* family)
+    : plan_(plan), device_(device), given_(call), call_(call) {
+  plan.family = family;
+  plan.launches.reserve(4);
+  if (call.functions != nullptr && problem_.biases < kMaxBiases)
+    relative_bias_ = add_relative_bias(plan, call);
+  if (relative_bias_) {
+    problem_.bias[problem_.biases++] = relative_bias_->table;
+    call_.functions = &other_functions_.emplace(call.functions->without_score());
+  }
+  stage_input(problem_.q, q_size(), "q");
+  stage_input(problem_.k, k_size(), "k");
+  stage_input(problem_.v, v_size(), "v");
+  variant_ = variant_of(call_);
+  if (relative_bias_) variant_.bias[problem_.biases - 1].diagonal = true;
+  choose_streamed_bias();
+}
+
+bool TiledPass::needs_stand_in(const View& view, Matrix size, const char* name) {
+  if (size.rows == 0 || size.columns == 0) return true;
+  const bool whole = size.columns % 8 == 0;
+  if (whole && is_aligned(view, extents_of(view, size))) return false;
+  plan_.notes.push_back(std::string(name) + " is copied: " +
+                        (whole ? "its rows are not contiguous runs that start at multiples of 16 bytes"
+                               : "its head size is no multiple of 8"));
+  return true;
+}
+
+void TiledPass::stage_input(View& view, Matrix size, const char* name) {
+  if (!needs_stand_in(view, size, name)) return;
+  const Extents extents = extents_of(view, size);
+  const int pitch = padded(size.columns);
+  const View copy = take_view(plan_, extents, view.type, pitch, pitch != size.columns || size.rows == 0);
+  add_copy(plan_, copy, view, extents);
+  view = copy;
+}
+
+void TiledPass::stage_result(View& view, Matrix size, const char* name) {
+  if (!needs_stand_in(view, size, name)) return;
+  const Extents extents = extents_of(view, size);
+  writebacks_.redirect(view, take_view(plan_, extents, problem_.q.type, padded(size.columns), false),
+                       extents);
+}
+
+void TiledPass::choose_streamed_bias() {
+  for (int n = 0; n < problem_.biases && problem_.seq_kv > 0; ++n) {
+    View& bias = problem_.bias[n];
+    if (bias.row_stride == 0 || bias.column_stride == 0) continue;
+    const Extents extents = Extents::of_scores(problem_, bias);
+    const bool shared = extents.matrices() < static_cast<i64>(problem_.batch) * problem_.heads;
+    const bool aligned = is_aligned(bias, extents);
+    if (variant_.streams_bias() || size_of(bias.type) != 2 ||
+        !(aligned || shared || bias.column_stride != 1)) {
+      if (!relative_bias_ || n + 1 < problem_.biases) {
+        plan_.notes.emplace_back(
+            "a bias is read by element, which is slower: only one is streamed, and it must have a 16-bit "
+            "type "
+            "and, unless it is shared, rows that start at multiples of 16 bytes");
+      }
+      continue;
+    }
+    if (!aligned) {
+      plan_.notes.emplace_back(
+          "bias is copied: its rows are not contiguous runs that start at multiples of 16 bytes");
+      const View copy = take_view(plan_, extents, bias.type, padded(extents.columns), false);
+      add_copy(plan_, copy, bias, extents);
+      bias = copy;
+    }
+    variant_.streamed_bias = static_cast<u8>(n);
+    variant_.bias[n] = {bias.type, true, true};
+  }
+}
+
+TileQuery TiledPass::tile_query() const {
+  // Tiles decide the rounding, so a deterministic call takes those of a large batch, whatever its own.
+  constexpr i64 kManyUnits = 1 << 16;
+  const i64 units = call_.deterministic
+                        ? kManyUnits
+                        : static_cast<i64>(problem_.packed() ? 1 : problem_.batch) * problem_.heads;
+  return {padded(problem_.dim),
+          padded(problem_.dim_v),
+          problem_.seq_q,
+          problem_.seq_kv,
+          units,
+          problem_.bounds.left < kUnbounded || problem_.bounds.right < kUnbounded || variant_.mapped,
+          call_.functions != nullptr && call_.functions->has_score()};
+}
+
+void TiledPass::stage_outputs() {
+  stage_result(problem_.out, out_size(), "the output");
+  variant_.out_residual = static_cast<bool>(problem_.out_residual);
+  if (variant_.out_residual) stage_result(problem_.out_residual, out_size(), "the output's residual");
+}
+
+Wanted TiledPass::route_gradients(const std::function<bool(int)>& has_own_kernel) {
+  gradients_ = *given_.gradients;
+  stage_input(problem_.out, out_size(), "the output");
+  if (problem_.out_residual) stage_input(problem_.out_residual, out_size(), "the output's residual");
+  stage_input(gradients_.out, out_size(), "the output's gradient");
+  if (gradients_.q) stage_result(gradients_.q, q_size(), "q's gradient");
+  if (gradients_.k) stage_result(gradients_.k, k_size(), "k's gradient");
+  if (gradients_.v) stage_result(gradients_.v, v_size(), "v's gradient");
+  for (View* small : {&gradients_.alibi_slopes, &gradients_.sinks}) {
+    writebacks_.sum_in_float32(plan_, *small, Extents::of(problem_, *small, problem_.heads, 1, 1));
+  }
+  variant_.alibi_gradient = static_cast<bool>(gradients_.alibi_slopes);
+  if (call_.functions != nullptr) captured_sums_ = add_captured_sums(plan_, call_);
+
+  bool needs_ds = gradients_.q || gradients_.k || variant_.alibi_gradient || captured_sums_ != nullptr;
+  for (int n = 0; n < given_.problem.biases; ++n) {
+    if (!gradients_.bias[n] || has_own_kernel(n)) continue;
+    variant_.bias[n].gradient = route_bias_gradient(gradients_.bias[n]);
+    needs_ds = true;
+  }
+  if (relative_bias_ && relative_bias_->gradient) {
+    gradients_.bias[problem_.biases - 1] = relative_bias_->gradient;
+    variant_.bias[problem_.biases - 1].gradient = BiasGradient::kSummed;
+    needs_ds = true;
+  }
+  return {static_cast<bool>(gradients_.q), static_cast<bool>(gradients_.k), static_cast<bool>(gradients_.v),
+          needs_ds};
+}
+
+BiasGradient TiledPass::route_bias_gradient(View& gradient) {
+  const Extents extents = Extents::of_scores(problem_, gradient);
+  if (gradient.row_stride == 0 || gradient.column_stride == 0) {
+    writebacks_.sum_in_float32(plan_, gradient, extents);
+    return BiasGradient::kSummed;
+  }
+  if (extents.matrices() < static_cast<i64>(problem_.batch) * problem_.heads) {
+    // Stored with queries contiguous, as the kernel holds them.
+    Extents turned = extents;
+    std::swap(turned.rows, turned.columns);
+    View sums = take_view(plan_, turned, Scalar::kF32, round_up(extents.rows, 8), true);
+    std::swap(sums.rows, sums.columns);
+    std::swap(sums.row_stride, sums.column_stride);
+    writebacks_.redirect(gradient, sums, extents);
+    return BiasGradient::kSummedPairs;
+  }
+  if (skips_tiles(problem_, variant_)) add_zeros(plan_, gradient, extents);
+  const bool is_ds = gradient.type == variant_.element && !variant_.softcap;
+  const bool clips = extents.columns % 8 == 0;  // the copy engine writes whole runs of 16 bytes
+  if (is_ds && clips && variant_.streamed_gradient() < 0 && is_aligned(gradient, extents))
+    return BiasGradient::kStreamed;
+  return BiasGradient::kStored;
+}
+
+void TiledPass::finish_gradients() {
+  writebacks_.add_to(plan_);
+  if (relative_bias_) add_relative_bias_gradients(plan_, given_, *relative_bias_);
+  add_captured_gradients(plan_, call_, captured_sums_);
+}
+
+Variant TiledPass::without_gradients(Variant variant) {
+  variant.alibi_gradient = false;
+  for (BiasKind& bias : variant.bias) bias.gradient = BiasGradient::kNone;
+  return variant;
+}
+
+Variant TiledPass::query_pass_variant() const {
+  return {.element = variant_.element,
+          .batch_axes = variant_.batch_axes,
+          .ragged = variant_.ragged,
+          .exact_scores = variant_.exact_scores,
+          .sinks = variant_.sinks,
+          .dropout = variant_.dropout,
+          .out_residual = static_cast<bool>(problem_.out_residual)};
+}
+
+}  // namespace foveal::plan

@@ -1,0 +1,104 @@
+// What the plans of all tensor-core kernels have in common: aligned inputs, the variant, and the ways that
+// gradients take.
+#pragma once
+
+#include <optional>
+
+#include "core/query_tiles.hpp"
+#include "plan/copy.hpp"
+#include "plan/score_function.hpp"
+#include "plan/source.hpp"
+#include "plan/tiles.hpp"
+
+namespace foveal::plan {
+
+// The width of a head as kernels see it.
+inline int padded(int columns) { return round_up(std::max(columns, 1), 8); }
+
+class TiledPass {
+ public:
+  TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, const char* family);
+  TiledPass(const TiledPass&) = delete;
+  TiledPass& operator=(const TiledPass&) = delete;
+
+ protected:
+  // The sizes of q, k, v or out, or of its gradient.
+  struct Matrix {
+    int heads, rows, columns;
+  };
+  Matrix q_size() const { return {problem_.heads, problem_.seq_q, problem_.dim}; }
+  Matrix k_size() const { return {problem_.kv_heads, problem_.seq_kv, problem_.dim}; }
+  Matrix v_size() const { return {problem_.kv_heads, problem_.seq_kv, problem_.dim_v}; }
+  Matrix out_size() const { return {problem_.heads, problem_.seq_q, problem_.dim_v}; }
+  Extents extents_of(const View& view, Matrix size) const {
+    return Extents::of(problem_, view, size.heads, size.rows, size.columns);
+  }
+
+  // Replace a view that is not aligned, or whose head size is no multiple of 8, by one in the workspace.
+  void stage_input(View& view, Matrix size, const char* name);
+  void stage_result(View& view, Matrix size, const char* name);
+
+  TileQuery tile_query() const;
+
+  // The forward pass's results.
+  void stage_outputs();
+
+  // Readies `gradients_` and the variant for the backward kernel. It leaves out the biases whose number
+  // `has_own_kernel` accepts.
+  Wanted route_gradients(const std::function<bool(int)>& has_own_kernel);
+  // The launches that take gradients from their stand-ins to the caller's tensors.
+  void finish_gradients();
+  static Variant without_gradients(Variant variant);
+  // Only what the passes over query tiles depend on, so that many variants share them.
+  Variant query_pass_variant() const;
+
+  // Gives a launch the kernel `entry.function<config, variant, Functions>`. `entry.name` names the pass.
+  template <class Config>
+  void instantiate(Launch& launch, EntryPoint entry, const char* config_type, const Config& config,
+                   const Variant& variant) const;
+
+  Plan& plan_;
+  const DeviceFacts& device_;
+  const Call& given_;
+  Call call_;  // with stand-ins in place
+  Problem& problem_ = call_.problem;
+  Gradients gradients_;  // likewise
+  std::optional<RelativeBias> relative_bias_;
+  Variant variant_;
+  Writebacks writebacks_;
+  void* captured_sums_ = nullptr;
+
+ private:
+  bool needs_stand_in(const View& view, Matrix size, const char* name);
+  void choose_streamed_bias();
+  BiasGradient route_bias_gradient(View& gradient);
+
+  std::optional<expr::Functions> other_functions_;
+};
+
+template <class Config>
+void TiledPass::instantiate(Launch& launch, EntryPoint entry, const char* config_type, const Config& config,
+                            const Variant& variant) const {
+  launch.key = key_of(entry.name.c_str(), config, variant) + plan_.family;
+  std::function<std::string()> functions;
+  if (call_.functions != nullptr && (call_.functions->has_mask() || call_.functions->has_score())) {
+    launch.key += call_.functions->key();
+    functions = call_.functions->printer();
+  }
+  launch.threads = entry.threads;
+  launch.overlaps_previous = true;
+  launch.source = [=, entry = std::move(entry), family = plan_.family,
+                   scored = tile_query().has_score_function] {
+    const std::string dims =
+        std::to_string(config.dim) + (config.dim_v != config.dim ? "x" + std::to_string(config.dim_v) : "");
+    EntryPoint whole = entry;
+    whole.name = std::string("foveal_") + family + "_" + entry.name + "_" + name_of(variant.element) + "_d" +
+                 dims + name_of(variant) + (scored ? "_score_mod" : "");
+    whole.preamble = functions ? functions() : "";
+    whole.function += "<" + literal(config_type, config) + ", " + literal(variant) +
+                      (functions ? ", Functions>" : ", NoFunctions>");
+    return kernel_source(whole);
+  };
+}
+
+}  // namespace foveal::plan

@@ -1,0 +1,53 @@
+// What the tile choices of all tensor-core kernels have in common.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "core/variant.hpp"
+#include "plan/plan.hpp"
+
+namespace foveal::plan {
+
+// What the choice depends on, beside the variant.
+struct TileQuery {
+  int dim, dim_v;  // padded to multiples of 8
+  int seq_q, seq_kv;
+  i64 units;        // heads times batch
+  bool triangular;  // a diagonal bounds the keys
+  bool has_score_function;
+};
+
+struct Wanted {
+  bool dq, dk, dv;
+  bool ds;  // any gradient but dV
+};
+
+// Equal tiles of at most `most`, where the length is short enough for the remainder to matter.
+inline int fitted_tile(int length, int most, int step) {
+  const int tiles = ceil_div(std::max(length, 1), most);
+  return tiles > 2 ? most : round_up(ceil_div(std::max(length, 1), tiles), tiles == 1 ? 16 : step);
+}
+
+// Loads from global memory and users' functions need registers beside the scores.
+inline bool is_heavy(const TileQuery& query, const Variant& variant) {
+  return query.has_score_function || variant.biases > (variant.streams_bias() ? 1 : 0);
+}
+
+// Whether that many blocks of that much shared memory fit one multiprocessor.
+inline bool has_room(const DeviceFacts& device, int shared_bytes, int blocks) {
+  constexpr int kReserved = 1024;  // for each block
+  return shared_bytes + kReserved <= (device.shared_bytes + kReserved) / blocks;
+}
+
+// For the sweep tool: fixes members of the configs, by name, for all later plans. Not thread-safe.
+void override_tiles(std::map<std::string, int> members);
+
+// Sets those of a config's members that `override_tiles` names after `prefix`.
+using Members = std::initializer_list<std::pair<const char*, int*>>;
+void override_members(const char* prefix, Members members);
+
+}  // namespace foveal::plan
