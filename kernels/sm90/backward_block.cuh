@@ -112,13 +112,6 @@ struct BackwardBlock {
       for (; !walk.done(); walk.next()) {
         const int query = walk.tile * kTileQ;
         const int row = sequence.q_first + query;
-        if (C.prefetches != 0 && ptx::elect_one()) {
-          q_tiles.prefetch(params.q, coordinates(common.q_steps, batch, head, row));
-          dout_tiles.prefetch(params.dout, coordinates(common.out_steps, batch, head, row));
-          if constexpr (V.streams_bias()) {
-            bias_tiles.prefetch(params.bias, coordinates(common.bias_steps, batch, head, query, key));
-          }
-        }
         load_queries(coordinates(common.q_steps, batch, head, row), first_tile + walk.tile);
         load_next(dout, dout_tiles, params.dout, coordinates(common.out_steps, batch, head, row));
         if constexpr (V.streams_bias()) {

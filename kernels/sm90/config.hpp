@@ -82,7 +82,6 @@ struct BackwardConfig {
   int dq_transposed = 0;  // dQ^T = K^T dS^T, which frees tile_q from being a multiple of 64
   int dq_splits = 1;      // pieces along the width of that product
   int early_stats = 0;    // blocks of 16 LSEs that are read before the products crowd shared memory
-  int prefetches = 0;     // a tile goes to L2 while its buffers are still in use
   int makes_dk = 1, makes_dv = 1;
   int uses_ds = 1;  // false if dV is all that is wanted
 

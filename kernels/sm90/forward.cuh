@@ -8,6 +8,7 @@
 #pragma once
 
 #include "core/keep_bits.cuh"
+#include "core/parked_sums.cuh"
 #include "core/scores.cuh"
 #include "core/softmax.cuh"
 #include "core/walk.cuh"
@@ -135,9 +136,13 @@ class ForwardConsumer : ForwardBlock<C, V> {
     turns_.pass();
     const bool moved = weigh<false>();
     finish_values();
-    if (moved && ptx::any(carry_[0] != 1 || carry_[1] != 1)) out_.scale_rows(carry_[0], carry_[1]);
+    if (moved && ptx::any(carry_[0] != 1 || carry_[1] != 1)) {
+      out_.scale_rows(carry_[0], carry_[1]);
+      if constexpr (V.out_residual) parked_.scale_rows(carry_[0], carry_[1]);
+    }
     round_weights();
-    out_started_ = true;
+    out_started_ = !V.out_residual || !parked_.is_due_after(kTileKv);
+    if (!out_started_) parked_.park(out_, parking_place());
   }
 
   FOVEAL_INLINE void first_step() {
@@ -148,6 +153,7 @@ class ForwardConsumer : ForwardBlock<C, V> {
     start_scores();
     turns_.pass();
     softmax_.reset();
+    parked_.reset();
     guessed_wrong_ = false;
     weigh<true>();
     round_weights();
@@ -159,6 +165,7 @@ class ForwardConsumer : ForwardBlock<C, V> {
     await_values_tile();
     start_values();
     finish_values();
+    if constexpr (V.out_residual) parked_.add_to(out_, parking_place());
     write_output();
   }
 
@@ -299,6 +306,14 @@ class ForwardConsumer : ForwardBlock<C, V> {
     pin(weights_);
   }
 
+  FOVEAL_INLINE ParkingPlace parking_place() const {
+    const Work work = works.read();
+    const Problem& problem = params.common.problem;
+    const int query = work.first_query + 16 * warp_;
+    return ParkingPlace::of(problem, batch_index<V>(problem, work.batch), work.head,
+                            work.sequence.q_first + query, work.sequence.q_rows - query);
+  }
+
   FOVEAL_INLINE void write_output() {
     const Work work = works.read();
     const CommonParams& common = params.common;
@@ -364,6 +379,7 @@ class ForwardConsumer : ForwardBlock<C, V> {
   Fragment<kTileKv> scores_;
   PackedFragment<T, kTileKv> weights_;
   Fragment<C.dim_v> out_;
+  ParkedSums<C.dim_v> parked_;
   KeepBits<kTileKv> keep_;
   Softmax softmax_;
   float carry_[2];

@@ -44,7 +44,6 @@ void apply_overrides(BackwardConfig& c) {
                    {"bias_stages", &c.bias_stages},
                    {"ds_stages", &c.ds_stages},
                    {"early_stats", &c.early_stats},
-                   {"prefetches", &c.prefetches},
                    {"dq_transposed", &c.dq_transposed},
                    {"dq_splits", &c.dq_splits}});
 }
@@ -98,7 +97,7 @@ ForwardRow forward_row(const TileQuery& query, const Variant& variant, const Dev
   const int widest = std::max(query.dim, query.dim_v);
   // A streamed bias needs the shared memory that more consumers would take.
   const int most_consumers = is_heavy(query, variant) || (variant.streams_bias() && widest > 32) ? 2
-                             : variant.streams_bias() || variant.mapped                          ? 3
+                             : variant.streams_bias() || variant.mapped || variant.out_residual ? 3
                                                                                                  : 4;
   const ForwardRow* best = nullptr;
   double least = 0;
@@ -138,11 +137,12 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   apply_overrides(c);
   while (c.tile_kv > 32 && !fits<sm90::ForwardLayout>(c, variant, device))
     c.tile_kv = (c.tile_kv - 1) / 32 * 32;
+  // The copy engine must not overtake the parked sums of a precise call.
   spend_shared_memory<sm90::ForwardLayout>(c, variant, device,
                                            {{&c.bias_stages, 2},
                                             {&c.k_stages, 2 + c.guesses},
                                             {&c.q_stages, 2},
-                                            {&c.stages_out, 1},
+                                            {&c.stages_out, int{!variant.out_residual}},
                                             {&c.k_stages, 3},
                                             {&c.v_stages, 3},
                                             {&c.bias_stages, 3},
@@ -228,7 +228,6 @@ BackwardConfigs backward_configs(const TileQuery& query, Wanted wanted, const Va
   const bool has_spare_registers = (!variant.exact_scores || (crowded && columns <= 128)) &&
                                    !variant.mapped && (c.tile_q <= 64 || !variant.dropout) &&
                                    c.team.consumers < 3;
-  c.prefetches = int{variant.streams_bias() && query.dim > 64};
   c.early_stats = has_spare_registers ? std::min(c.tile_q / 16, 4) : 0;
 
   if (configs.separate_dv) {
