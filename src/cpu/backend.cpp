@@ -23,10 +23,10 @@ void dispatch(const Call& call, const InstructionSet& set, Explanation* explanat
 
 }  // namespace
 
-void run(const Call& call) { dispatch(call, instruction_set(), nullptr); }
+void run(const Call& call) { dispatch(call, instruction_set(call.problem.q.type), nullptr); }
 
 Explanation explain(const Call& call) {
-  const InstructionSet& set = instruction_set();
+  const InstructionSet& set = instruction_set(call.problem.q.type);
   Explanation explanation{.family = std::string("cpu-") + set.name, .tile_q = kTile, .tile_kv = kTile};
   dispatch(call, set, &explanation);
   const auto note_strides = [&](const char* name, const View& view, int columns) {

@@ -28,7 +28,8 @@ class Worker {
         phase_(phase),
         rescale_(problem_.dropout.enabled ? static_cast<Real>(problem_.dropout.rescale) : 1),
         scratch_(arena, problem_, kernels),
-        variant_(plan.call, kernels, scratch_.staging) {}
+        variant_(plan.call, kernels, scratch_.staging),
+        unit_in_use_(kernels) {}
 
   void run(i64 task) {
     const auto share = [](i64 group, int groups, int all) {
@@ -41,6 +42,8 @@ class Worker {
     key_chunk_ = (query_chunk_ + phase_) % plan_.chunks;
     for (member_number_ = members.begin; member_number_ < members.end; ++member_number_) {
       member_ = Member(problem_, member_number_);
+      unit_ = unit_for(kernels_, member_);
+      scales_ = {problem_.scale, unit_ != nullptr};
       for (kv_head_ = heads.begin; kv_head_ < heads.end; ++kv_head_) run_head();
     }
   }
@@ -88,7 +91,7 @@ class Worker {
         kernels_.write(member_.key_rows(to, kv_head_, keys.begin), sums.from(keys.begin), size(keys), dim,
                        scale, false);
       };
-      write(gradients_.k, dk_, problem_.dim, 1);
+      write(gradients_.k, dk_, problem_.dim, scales_.of_products);
       write(gradients_.v, dv_, problem_.dim_v, rescale_);
     });
   }
@@ -142,11 +145,10 @@ class Worker {
 
   void load_queries(Slot& slot) const {
     const QueryTile& tile = slot.columns->tile;
-    read_queries(kernels_, slot.q.rows, member_, tile, problem_.q, problem_.dim,
-                 static_cast<Real>(problem_.scale));
+    read_queries(kernels_, slot.q.rows, member_, tile, problem_.q, problem_.dim, scales_.of_queries);
     if (!first_phase()) read_queries(kernels_, slot.dout.rows, member_, tile, gradients_.out, problem_.dim_v);
-    kernels_.transpose(slot.q.columns, slot.q.rows, tile.columns(), problem_.dim, false);
-    kernels_.transpose(slot.dout.columns, slot.dout.rows, tile.columns(), problem_.dim_v, false);
+    slot.q.spread(kernels_, unit_, tile.columns(), problem_.dim);
+    slot.dout.spread(kernels_, unit_, tile.columns(), problem_.dim_v);
   }
 
   void step(Slot& slot, const SeenKeys<Real>& seen) {
@@ -164,7 +166,8 @@ class Worker {
     };
 
     const Tile<Real> p{scratch_.scores, count, columns};
-    multiply_into(p, band, seen.k, slot.q, dim, upcoming(problem_.bias[0]));
+    multiply_into(p, band, seen.k, seen.packed.k, slot.q, dim, scales_.of_products,
+                  upcoming(problem_.bias[0]));
     variant_.apply(member_, *slot.columns, keys, p, scratch_.kept);
     Real key_masses[kTile];
     kernels_.probabilities(p, slot.given->lse, slot.given->residual, sums.masses, key_masses);
@@ -173,7 +176,8 @@ class Worker {
 
     Tile<Real> ds{scratch_.gradients, count, columns};
     if (plan_.wants_scores) {
-      multiply_into(ds, band, seen.v, slot.dout, dim_v, upcoming(plan_.bias(0).sums_of(number_)));
+      multiply_into(ds, band, seen.v, seen.packed.v, slot.dout, dim_v, 1,
+                    upcoming(plan_.bias(0).sums_of(number_)));
       if (kept) kernels_.replace_unset(ds, *kept, 0);
       kernels_.softmax_gradient(ds, p.data, rescale_, sums.deltas, sums.score_sums);
       ds = through_variant(slot, keys, ds);
@@ -182,14 +186,17 @@ class Worker {
       if (kept) kernels_.replace_unset(p, *kept, 0);
       Product dv(dv_.from(keys.begin), Update::kAdd, as_is(p.buffer()), slot.dout.rows, count, dim_v,
                  columns);
+      if (unit_) dv.packed({}, slot.dout.packed_rows);
       band.multiply_over_columns(dv);
     }
     if (gradients_.k) {
       Product dk(dk_.from(keys.begin), Update::kAdd, as_is(ds.buffer()), slot.q.rows, count, dim, columns);
+      if (unit_) dk.packed({}, slot.q.packed_rows);
       band.multiply_over_columns(dk.fetching(seen.next_k));
     }
     if (gradients_.q) {
       Product dq(slot.state.dq, Update::kAdd, transposed(seen.k), ds.buffer(), dim, columns, count);
+      if (unit_) dq.packed(seen.packed.transposed, {}).rounding_errors = sums.rounding_errors;
       band.multiply_over_keys(dq.fetching(seen.next_v));
       kernels_.multiply({{slot.state.key_sum, 0}, Update::kAdd, {key_masses, 0, 1}, seen.k, 1, dim, count});
     }
@@ -197,10 +204,11 @@ class Worker {
 
   // A score must be rounded as it was in the forward pass, or the largest would not cancel against the LSE.
   // So a narrow member takes dot products here too, once a product of depth 0 has cleared the tile.
-  void multiply_into(Tile<Real> tile, const Band<Real>& band, Buffer<Real> keys,
-                     const BothWays<Real>& queries, int dim, Upcoming upcoming) const {
+  void multiply_into(Tile<Real> tile, const Band<Real>& band, Buffer<Real> keys, Packed packed_keys,
+                     const BothWays<Real>& queries, int dim, Real scale, Upcoming upcoming) const {
     Product product(tile.buffer(), Update::kAssign, as_is(keys), queries.columns, tile.keys, tile.columns,
                     member_.narrow() ? 0 : dim);
+    if (unit_) product.packed(packed_keys, queries.packed_columns).scale = scale;
     band.multiply_into_tile(product.fetching(upcoming));
     if (member_.narrow()) kernels_.dot_rows(tile, keys, queries.rows, dim, {});
   }
@@ -263,7 +271,8 @@ class Worker {
         sink_gradient -= sink_mass * (sums.deltas[column] - error);
         slope_gradient -= sums.slope_sums[column] + passed_on * sums.distances[column];
         corrections[column] =
-            passed_on * gain(sums.softcap_gains[column], sums.softcap_sizes[column]) * sums.masses[column];
+            passed_on * gain(sums.softcap_gains[column], sums.softcap_sizes[column]) * sums.masses[column] -
+            sums.rounding_errors[column];
         total_mass += sums.masses[column];
       }
       if (plan_.sinks()) {
@@ -300,9 +309,12 @@ class Worker {
   Variant<Real> variant_;
 
   Member member_;
+  const MatrixUnit<Real>* unit_ = nullptr;
+  Scales<Real> scales_;
   int member_number_ = 0, kv_head_ = 0;
   int query_chunk_ = 0, key_chunk_ = 0;
   Buffer<Real> dk_{}, dv_{};
+  UnitInUse<Real> unit_in_use_;
 };
 
 }  // namespace

@@ -19,6 +19,7 @@ struct RowSums {
   Real deltas[kTile];                                 // rowsum(dO * O) - dLSE
   Real masses[kTile];                                 // of P
   Real score_sums[kTile];                             // of dS
+  Real rounding_errors[kTile];                        // of dS, on its way to a matrix unit
   Real distances[kTile];                              // of P * distance from the diagonal
   Real slope_sums[kTile];                             // of dS * distance
   Real function_sizes[kTile], function_gains[kTile];  // see Kernels::add_gains

@@ -12,9 +12,22 @@ constexpr int kBlock = 2;  // tiles; what they hold fits a second-level cache
 template <class Real>
 struct BothWays {
   BothWays() = default;
-  BothWays(Arena& arena, int dim) : rows(arena.rows<Real>(dim)), columns(arena.columns<Real>(dim)) {}
+  BothWays(Arena& arena, const Kernels<Real>& kernels, int dim)
+      : rows(arena.rows<Real>(dim)),
+        columns(arena.columns<Real>(dim)),
+        packed_rows(take_right(arena, kernels, kTile, dim)),
+        packed_columns(take_right(arena, kernels, dim, kTile)) {}
+
+  // Fills the others from `rows`.
+  void spread(const Kernels<Real>& kernels, const MatrixUnit<Real>* unit, int count, int dim) const {
+    kernels.transpose(columns, rows, count, dim, false);
+    if (!unit) return;
+    unit->pack_right(packed_rows, rows, count, dim);
+    unit->pack_right(packed_columns, columns, dim, count);
+  }
 
   Buffer<Real> rows{}, columns{};
+  Packed packed_rows{}, packed_columns{};
 };
 
 template <class Real>
@@ -32,15 +45,15 @@ struct BackwardScratch {
   };
 
   BackwardScratch(Arena& arena, const Problem& problem, const Kernels<Real>& kernels)
-      : keys(arena, problem, kernels), rows(arena.rows<Real>(greater(problem.dim, problem.dim_v))) {
+      : keys(arena, problem, kernels, true), rows(arena.rows<Real>(greater(problem.dim, problem.dim_v))) {
     for (Real** tile : {&scores, &gradients, &staging, &kept.softcap_derivatives, &kept.function_inputs}) {
       *tile = arena.columns<Real>(kTile).data;
     }
     for (Slot& slot : slots) {
       slot.columns = arena.take<Columns<Real>>();
       slot.given = arena.take<Given>();
-      slot.q = {arena, problem.dim};
-      slot.dout = {arena, problem.dim_v};
+      slot.q = {arena, kernels, problem.dim};
+      slot.dout = {arena, kernels, problem.dim_v};
       slot.own_state = {arena, problem.dim};
     }
   }

@@ -1,4 +1,4 @@
-// Matrix products that leave out the corners of a tile that a diagonal hides.
+// Matrix products that leave out the corners of a tile that a diagonal hides. A matrix unit does them whole.
 #pragma once
 
 #include "cpu/tiling.hpp"
@@ -35,6 +35,7 @@ class Band {
 
   // a is a tile, whose hidden part is zero.
   void multiply_over_columns(Product<Real> product) const {
+    if (product.is_packed()) return kernels_.unit->multiply(product);
     if (whole_) return kernels_.multiply(product);
     constexpr int kStrip = 12;
     for (int first = 0; first < product.rows; first += kStrip) {
@@ -66,6 +67,7 @@ class Band {
   // Calls visit(the product of a few columns, the keys that they see).
   template <class Visit>
   void for_each_strip(const Product<Real>& product, int keys, const Visit& visit) const {
+    if (product.is_packed()) return kernels_.unit->multiply(product);
     if (whole_) return kernels_.multiply(product);
     const int width = greater(2 * kernels_.lanes, 16);
     for (int first = 0; first < product.columns; first += width) {

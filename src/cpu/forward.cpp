@@ -21,17 +21,19 @@ struct Scratch {
     Columns<Real>* columns;
     Statistics<Real>* statistics;
     Buffer<Real> q, out;
+    Packed packed_q;
     bool started;
   };
 
   Scratch(Arena& arena, const Problem& problem, const Kernels<Real>& kernels, int block)
-      : keys(arena, problem, kernels),
+      : keys(arena, problem, kernels, false),
         rows(arena.rows<Real>(greater(problem.dim, problem.dim_v))),
         scores(arena.columns<Real>(kTile).data),
         staging(arena.columns<Real>(kTile).data) {
     for (int n = 0; n < block; ++n) {
       slots[n] = {arena.take<Columns<Real>>(), arena.take<Statistics<Real>>(),
-                  arena.columns<Real>(problem.dim), arena.columns<Real>(problem.dim_v)};
+                  arena.columns<Real>(problem.dim), arena.columns<Real>(problem.dim_v),
+                  take_right(arena, kernels, problem.dim, kTile)};
     }
   }
 
@@ -52,7 +54,8 @@ class Worker {
         schedule_(schedule),
         parts_(parts),
         scratch_(arena, problem_, kernels, schedule.block),
-        variant_(call, kernels, scratch_.staging) {}
+        variant_(call, kernels, scratch_.staging),
+        unit_in_use_(kernels) {}
 
   void run(i64 task) {
     const i64 block = schedule_.block_of(task);
@@ -122,6 +125,7 @@ class Worker {
   Range enter(i64 block) {
     const int number = schedule_.blocks.member_of(block);
     member_ = Member(problem_, number);
+    scales_ = {problem_.scale, unit_for(kernels_, member_) != nullptr};
     const int blocks = ceil_div(member_.tiles(), schedule_.block);
     const i64 within = block - schedule_.blocks.first_of(number);
     const int span = member_.span(schedule_.span);
@@ -147,8 +151,10 @@ class Worker {
     slot.out.pitch = narrow ? round_up(problem_.dim_v, kMaxLanes) : kPitch;
     if (tile.keys.empty()) return;
     read_queries(kernels_, narrow ? slot.q : scratch_.rows, member_, tile, problem_.q, problem_.dim,
-                 static_cast<Real>(problem_.scale));
-    if (!narrow) kernels_.transpose(slot.q, scratch_.rows, tile.columns(), problem_.dim, false);
+                 scales_.of_queries);
+    if (narrow) return;
+    kernels_.transpose(slot.q, scratch_.rows, tile.columns(), problem_.dim, false);
+    if (kernels_.unit) kernels_.unit->pack_right(slot.packed_q, slot.q, problem_.dim, tile.columns());
   }
 
   void attend(Range keys, Range next_keys, int slots) {
@@ -163,12 +169,13 @@ class Worker {
     const Tile<Real> scores{scratch_.scores, size(keys), tile.columns()};
     Product qk(scores.buffer(), Update::kAssign, as_is(seen.k), slot.q, scores.keys, scores.columns,
                problem_.dim);
+    qk.packed(seen.packed.k, slot.packed_q).scale = scales_.of_products;
     band.multiply_into_tile(qk.fetching(upcoming_scores(problem_, member_, problem_.bias[0], tile, keys)));
     Real factors[kTile];
     to_weights(slot, keys, scores, factors);
     Product pv(slot.out, slot.started ? Update::kRescaleAndAdd : Update::kAssign, transposed(seen.v),
                scores.buffer(), problem_.dim_v, scores.columns, scores.keys);
-    pv.factors = factors;
+    pv.packed(seen.packed.transposed, {}).factors = factors;
     band.multiply_over_keys(pv.fetching(seen.next_k, seen.next_v));
     slot.started = true;
   }
@@ -299,7 +306,9 @@ class Worker {
   Scratch<Real> scratch_;
   Variant<Real> variant_;
   Member member_;
+  Scales<Real> scales_;
   int kv_head_ = 0, kv_heads_ = 1;
+  UnitInUse<Real> unit_in_use_;
 };
 
 }  // namespace

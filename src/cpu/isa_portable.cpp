@@ -14,7 +14,9 @@
 #endif
 
 #include "cpu/simd/table.hpp"
+#include "cpu/simd/unit.hpp"
 
 namespace foveal::cpu {
 constinit const InstructionSet kPortable{"portable", portable::kKernels<float>, portable::kKernels<double>};
-}
+constinit const MatrixUnit<float> kModelOfAmx = portable::kUnit;
+}  // namespace foveal::cpu

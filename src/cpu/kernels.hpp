@@ -38,6 +38,10 @@ struct Buffer {
   Matrix matrix() const { return {data, kScalarOf<Real>, pitch, 1}; }
 };
 
+// A factor for a matrix unit, in bfloat16, with zeros up to a depth that is a multiple of 32. A left factor
+// is [row][depth]. A right one has its depth in pairs: [depth / 2][column][2].
+using Packed = Buffer<u16>;
+
 // Bit n of word[w][c] stands for key 32 * w + n of column c.
 struct KeyBits {
   u32 word[2][kTile];
@@ -93,6 +97,13 @@ struct Product {
     upcoming = {first, second};
     return *this;
   }
+  // With either, the product runs on the matrix unit. The other must then be a tile, which it packs itself.
+  Product& packed(Packed left, Packed right) {
+    packed_a = left;
+    packed_b = right;
+    return *this;
+  }
+  bool is_packed() const { return packed_a.data || packed_b.data; }
 
   Strided<Real> a;
   Buffer<Real> b, c;
@@ -100,6 +111,11 @@ struct Product {
   Update update;
   const Real* factors = nullptr;  // for kRescaleAndAdd: one for each column of c
   std::array<Upcoming, 2> upcoming{};
+
+  // Only on the matrix unit.
+  Packed packed_a{}, packed_b{};
+  Real scale = 1;                   // of c, at the end
+  Real* rounding_errors = nullptr;  // is added to: what packing added to each column of b
 };
 
 // The arrays that go with a tile have one entry for each column, unless they say otherwise.
@@ -111,9 +127,30 @@ struct Tile {
   Buffer<Real> buffer() const { return {data, kPitch}; }
 };
 
+// AMX's description of its registers. By default each is 16 rows of 64 bytes.
+struct alignas(64) UnitShapes {
+  u8 palette[16] = {1};
+  u16 bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+  u8 rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+};
+
+// Hardware that multiplies matrices of bfloat16, and sums in float32.
+template <class Real>
+struct MatrixUnit {
+  // Swaps `shapes` with this thread's.
+  void (*exchange_shapes)(UnitShapes& shapes);
+  void (*pack_left)(Packed to, Buffer<Real> from, int rows, int depth);
+  // `from` is [depth][rows]. Writes 32 more zeros in each row, so that a product may start at any depth.
+  void (*pack_left_transposed)(Packed to, Buffer<Real> from, int depth, int rows);
+  void (*pack_right)(Packed to, Buffer<Real> from, int depth, int columns);
+  // May touch the columns of c up to a multiple of 16.
+  void (*multiply)(const Product<Real>& product);
+};
+
 template <class Real>
 struct Kernels {
   int lanes;
+  const MatrixUnit<Real>* unit = nullptr;  // only for bfloat16 inputs
 
   void (*multiply)(const Product<Real>& product);
   // scores[key][column] = k[key] . q[column], for too few columns to fill a vector.
@@ -168,12 +205,14 @@ struct InstructionSet {
 };
 
 extern const InstructionSet kPortable;
+extern const MatrixUnit<float> kModelOfAmx;
 #ifdef __x86_64__
 extern const InstructionSet kAvx2;
 extern const InstructionSet kAvx512;
+extern const MatrixUnit<float> kAmx;
 #endif
 
-// The widest that this CPU runs, unless the tests name another in _FOVEAL_CPU_ISA.
-const InstructionSet& instruction_set();
+// The fastest that this CPU runs, unless the tests name another in _FOVEAL_CPU_ISA.
+const InstructionSet& instruction_set(Scalar inputs = Scalar::kF32);
 
 }  // namespace foveal::cpu

@@ -4,10 +4,20 @@
 #include <span>
 #include <utility>
 
+#include "cpu/packing.hpp"
 #include "cpu/variant.hpp"
-#include "cpu/workspace.hpp"
 
 namespace foveal::cpu {
+
+// K and V as left factors for a matrix unit. The forward pass takes K and V^T; the backward pass K, V and
+// K^T.
+struct PackedKeys {
+  PackedKeys from(int key) const {
+    return {k.from(key), v.data ? v.from(key) : v, {transposed.data + key, transposed.pitch}};
+  }
+
+  Packed k{}, v{}, transposed{};
+};
 
 // What one tile of queries sees of a tile of keys.
 template <class Real>
@@ -15,16 +25,22 @@ struct SeenKeys {
   Range range;
   Buffer<Real> k, v;        // from range.begin on
   Upcoming next_k, next_v;  // the share of the next tile that this step is to fetch
+  PackedKeys packed;
 };
 
 template <class Real>
 class KeyReader {
  public:
-  KeyReader(Arena& arena, const Problem& problem, const Kernels<Real>& kernels)
+  KeyReader(Arena& arena, const Problem& problem, const Kernels<Real>& kernels, bool backward)
       : k(arena.rows<Real>(problem.dim)),
         v(arena.rows<Real>(problem.dim_v)),
         problem_(problem),
-        kernels_(kernels) {}
+        kernels_(kernels),
+        backward_(backward) {
+    packed_.k = take_left(arena, kernels, kTile, problem.dim);
+    if (backward) packed_.v = take_left(arena, kernels, kTile, problem.dim_v);
+    packed_.transposed = take_left(arena, kernels, backward ? problem.dim : problem.dim_v, kTile + 32);
+  }
 
   // Calls step(slot, SeenKeys) for each slot that sees any of `keys`. If none does, they are not read.
   template <class Slot, class Step>
@@ -41,7 +57,8 @@ class KeyReader {
       if (!std::exchange(loaded, true)) read(member, kv_head, keys);
       const int skipped = seen.begin - keys.begin;
       step(slots[n], SeenKeys<Real>{seen, k.from(skipped), v.from(skipped), next_k.part(n, count),
-                                    next_v.part(n, count)});
+                                    next_v.part(n, count),
+                                    unit_for(kernels_, member) ? packed_.from(skipped) : PackedKeys{}});
     }
   }
 
@@ -51,10 +68,18 @@ class KeyReader {
   void read(const Member& member, int kv_head, Range keys) const {
     kernels_.read(k, member.key_rows(problem_.k, kv_head, keys.begin), size(keys), problem_.dim, 1);
     kernels_.read(v, member.key_rows(problem_.v, kv_head, keys.begin), size(keys), problem_.dim_v, 1);
+    const MatrixUnit<Real>* unit = unit_for(kernels_, member);
+    if (!unit) return;
+    unit->pack_left(packed_.k, k, size(keys), problem_.dim);
+    if (backward_) unit->pack_left(packed_.v, v, size(keys), problem_.dim_v);
+    unit->pack_left_transposed(packed_.transposed, backward_ ? k : v, size(keys),
+                               backward_ ? problem_.dim : problem_.dim_v);
   }
 
   const Problem& problem_;
   const Kernels<Real>& kernels_;
+  const bool backward_;
+  PackedKeys packed_;
 };
 
 }  // namespace foveal::cpu

@@ -19,7 +19,7 @@ int failures = 0;
 void expect(bool condition, const std::string& what) {
   if (condition) return;
   ++failures;
-  std::printf("FAILED on %s: %s\n", cpu::instruction_set().name, what.c_str());
+  std::printf("FAILED on %s: %s\n", cpu::instruction_set(Scalar::kBF16).name, what.c_str());
 }
 
 void run(RandomCase& test, bool backward) {
@@ -116,12 +116,12 @@ void check_conversions(Scalar type) {
 // All of them, unless one is asked for.
 std::vector<const char*> runnable_sets() {
   const char* wanted = std::getenv("_FOVEAL_CPU_ISA");
-  if (wanted && *wanted) return {cpu::instruction_set().name};
+  if (wanted && *wanted) return {cpu::instruction_set(Scalar::kBF16).name};
   std::vector<const char*> names;
-  for (const char* name : {"portable", "avx2", "avx512"}) {
+  for (const char* name : {"portable", "avx2", "avx512", "amx", "amx-model"}) {
     setenv("_FOVEAL_CPU_ISA", name, 1);
     try {
-      names.push_back(cpu::instruction_set().name);
+      names.push_back(cpu::instruction_set(Scalar::kBF16).name);
     } catch (const InvalidValue&) {
       std::printf("%s: this CPU lacks it\n", name);
     }
@@ -146,7 +146,9 @@ int main(int count, char** arguments) {
     RandomCase test(seed);
     for (const char* set : sets) {
       setenv("_FOVEAL_CPU_ISA", set, 1);
-      check_case(test, seed);
+      // A matrix unit takes only bfloat16, and leaves the rest to another set.
+      if (std::strcmp(foveal::cpu::instruction_set(test.problem.q.type).name, set) == 0)
+        check_case(test, seed);
     }
   }
   for (const char* set : sets) std::printf("%s: ran %u cases\n", set, cases);

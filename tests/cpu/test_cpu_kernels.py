@@ -20,14 +20,26 @@ def poison():
         yield
 
 
+def family_for(dtype):
+    return foveal.explain(*CPU.qkv(seq_q=1, dtype=dtype)).family
+
+
+def choose(name, monkeypatch):
+    monkeypatch.setenv("_FOVEAL_CPU_ISA", name)
+    try:
+        assert family_for(torch.bfloat16) == f"cpu-{name}"
+    except ValueError:
+        pytest.skip(f"this CPU has no {name}")
+
+
 @pytest.fixture(params=["portable", "avx2", "avx512"])
 def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("_FOVEAL_CPU_ISA", request.param)
-    try:
-        family = foveal.explain(*CPU.qkv(seq_q=1)).family
-    except ValueError:
-        pytest.skip(f"this CPU has no {request.param}")
-    assert family == f"cpu-{request.param}"
+    choose(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["amx", "amx-model"])
+def matrix_unit(request, monkeypatch):
+    choose(request.param, monkeypatch)
 
 
 @pytest.fixture
@@ -112,6 +124,66 @@ def test_dq_survives_a_large_mean_in_k_and_v(dtype, options):
     # The plain formula is poor here too, so the accuracy rule alone would let a useless dQ pass.
     exact = run(q.double(), k.double(), v.double(), upstream=[dout], **options)["q"]
     assert (ours - exact).norm() < (0.01 if dtype == torch.bfloat16 else 1e-4) * exact.norm()
+
+
+def bfloat16_qkv(*sizes, **more):
+    return CPU.qkv(*sizes, **more, dtype=torch.bfloat16)
+
+
+def test_only_bfloat16_goes_to_the_matrix_unit(matrix_unit):
+    assert not any("amx" in family_for(dtype) for dtype in FLOATS if dtype != torch.bfloat16)
+
+
+def test_every_remainder_on_the_matrix_unit(matrix_unit):
+    test_every_remainder_of_a_vector_and_a_block(None, torch.bfloat16)
+    for left in (0, 1, 30, 33):  # a product starts within a tile of keys, at an odd or an even one
+        check(*bfloat16_qkv(1, 140, 171, heads=1, dim=48), window=(left, 2), kv_starts=CPU.ints([3]))
+
+
+def test_all_options_on_the_matrix_unit(matrix_unit):
+    test_all_options_at_once(None, torch.bfloat16)
+
+
+def test_narrow_and_wide_sequences_in_one_call_to_the_matrix_unit(matrix_unit, many_threads):
+    q, k, v = (x[0] for x in bfloat16_qkv(1, 330, heads=4, kv_heads=2, dim=40))
+    check(q, k, v, cu_seqlens_q=CPU.ints([0, 2, 40, 41, 325]), causal=True)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.125, 0.3, 30.0, 1e4])
+def test_the_matrix_unit_does_not_round_the_scale_into_q(matrix_unit, scale):
+    q, k, v = bfloat16_qkv(1, 40, 100)
+    ours = check(q, k, v, scale=scale, out_gradient=torch.ones_like(q))
+    exact = run(q.double(), k.double(), v.double(), scale=scale)
+    torch.testing.assert_close(ours["lse"].double(), exact["lse"], rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(ours["v"].float().sum(1), torch.full((1, 2, 64), 40.0), rtol=4e-3, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}, {"causal": "bottom_right"}], ids=str)
+def test_dq_survives_a_large_mean_on_the_matrix_unit(matrix_unit, options):
+    test_dq_survives_a_large_mean_in_k_and_v(torch.bfloat16, options)
+
+
+def test_dq_survives_the_rounding_of_ds_when_keys_share_an_offset(matrix_unit):
+    q, k, v = bfloat16_qkv(1, 64, 512, heads=1)
+    k, dout = k + 30, torch.randn_like(q)
+    ours = run(q, k, v, upstream=[dout])["q"]
+    exact = run(q.double(), k.double(), v.double(), upstream=[dout])["q"]
+    assert (ours - exact).norm() < 0.01 * exact.norm()
+
+
+def test_a_nan_stays_in_its_row_on_the_matrix_unit(matrix_unit):
+    q, k, v = bfloat16_qkv(1, 70, heads=1, dim=20)
+    q[0, 33, 0, 19] = torch.nan
+    results = run(q, k, v)
+    for name in ("out", "q"):
+        assert results[name].isnan().any(-1).flatten().nonzero().tolist() == [[33]]
+
+
+def test_torch_and_the_matrix_unit_take_turns(matrix_unit, many_threads):
+    qkv = bfloat16_qkv(1, 130, heads=3)
+    calls = (foveal.attention, torch.nn.functional.scaled_dot_product_attention, lambda q, k, v: q @ k.mT)
+    first, second = ([call(*qkv) for call in calls] for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 def test_decoding_one_head_splits_its_keys(many_threads):
