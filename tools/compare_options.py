@@ -1,5 +1,6 @@
 """Times general options against the built-in ones that mean the same, and host time against torch's SDPA."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -84,6 +85,14 @@ def compare_host() -> None:
     theirs = partial(scaled_dot_product_attention, q, k, v)
     with torch.no_grad():
         host_times("forward, no gradients", foveal=ours, sdpa=theirs)
+        moving = itertools.cycle([inputs(*q.shape, dtype=q.dtype) for _ in range(3)])
+        host_times(
+            "the same, other tensors each time",
+            foveal=lambda: foveal.attention(*next(moving), layout="bhsd"),
+            sdpa=lambda: scaled_dot_product_attention(*next(moving)),
+        )
+        scales = itertools.count(0.1, 1e-6)
+        host_times("the same, never replayed", foveal=lambda: ours(scale=next(scales)))
 
         def prefix_lm(prefix: int = 50) -> Tensor:
             return ours(mask=lambda b, h, i, j: (j <= i) | (j < prefix))

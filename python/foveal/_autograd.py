@@ -59,7 +59,7 @@ class _Opaque:
 
 
 def differentiate(
-    ctx: Any, wanted: tuple[bool, ...], out_gradient: Any, statistics_gradient: Any = None
+    ctx: Any, options: Options, wanted: tuple[bool, ...], out_gradient: Any, statistics_gradient: Any = None
 ) -> Tensors:
     saved = ctx.saved_tensors
     out, statistics, tensors = saved[0], saved[1], saved[2:]
@@ -68,13 +68,13 @@ def differentiate(
     lse_gradient = None if statistics_gradient is None else statistics_gradient[0]
     if torch.is_grad_enabled() or _is_transforming():
         return _Gradient.apply(
-            _Opaque(ctx.options, wanted), out, statistics, out_gradient, lse_gradient, *tensors
+            _Opaque(options, wanted), out, statistics, out_gradient, lse_gradient, *tensors
         )
     plain = type(out_gradient) is torch.Tensor and (
         lse_gradient is None or type(lse_gradient) is torch.Tensor
     )
     passes = _passes if plain and not (torch.compiler.is_compiling() or _dispatch_modes()) else _operators
-    return passes.backward(ctx.options, tensors, wanted, out, statistics, out_gradient, lse_gradient)
+    return passes.backward(options, tensors, wanted, out, statistics, out_gradient, lse_gradient)
 
 
 class _Eager(torch.autograd.Function):
@@ -90,7 +90,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return None, None, *differentiate(ctx, ctx.needs_input_grad[2:], *gradients)
+        return None, None, *differentiate(ctx, ctx.options, ctx.needs_input_grad[2:], *gradients)
 
     jvp = staticmethod(_refuse_forward_mode)
 
@@ -113,7 +113,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return None, *differentiate(ctx, ctx.needs_input_grad[1:], *gradients)
+        return None, *differentiate(ctx, ctx.options, ctx.needs_input_grad[1:], *gradients)
 
     jvp = staticmethod(_refuse_forward_mode)
 

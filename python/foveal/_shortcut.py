@@ -1,7 +1,8 @@
 """The commonest call, on ordinary q, k and v alone, in as few steps as Python allows.
 
 For small inputs the host's time is the whole time. This does what `gather` and `_autograd.run` would do, and
-leaves anything unusual to them.
+leaves anything unusual to them. On a GPU, the extension keeps each pass's launches, and replays them for the
+next call with the same shapes, strides and settings.
 """
 
 from typing import Any
@@ -12,32 +13,58 @@ from torch.autograd import forward_ad
 
 from . import _core
 from ._autograd import differentiate
-from ._call import Options
-from ._passes import statistics_planes
+from ._call import Options, autocast
+from ._passes import new_gradients, statistics_planes
 
 _OTHER_OPTIONS = Options()[Options._fields.index("biases") :]
 _is_autocasting = torch._C._is_any_autocast_enabled
 _is_transforming = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
+_is_grad_enabled = torch.is_grad_enabled
+_is_compiling = torch.compiler.is_compiling
+_replay = _core.replay
+
+Numbers = tuple[Any, ...]  # the fields of Options before `biases`
 
 
-def attend(q: Any, k: Any, v: Any, first_options: tuple[Any, ...]) -> Tensor | None:
+def _options(numbers: Numbers) -> Options:
+    return tuple.__new__(Options, numbers + _OTHER_OPTIONS)
+
+
+def attend(q: Any, k: Any, v: Any, numbers: Numbers) -> Tensor | None:
     """The output, or None if the call must go the long way."""
     if not (type(q) is type(k) is type(v) is Tensor) or forward_ad._current_level >= 0:
         return None
-    if _is_autocasting() or _dispatch_modes() or _is_transforming() or _is_tracing():
+    if _dispatch_modes() or _is_transforming() or _is_tracing():
         return None
-    needs_gradient = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
+    if _is_autocasting():
+        q, k, v = autocast(q), autocast(k), autocast(v)
     tensors = (q, k, v)
-    options = tuple.__new__(Options, first_options + _OTHER_OPTIONS)
-    planes = statistics_planes(options, tensors) if needs_gradient else 0
-    results = _core.usual_results(tensors, options.layout == "bhsd", False, planes)
-    if results is None:
-        return None
+    if not (_is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+        results = _replay(numbers, tensors) or _first_forward(numbers, numbers, tensors)
+        return results and results[0]
     # Launched before the graph's node is made, so that the GPU works meanwhile.
-    _core.run(options, tensors, results[0], results[1], None)
-    return _record((options, results), q, k, v) if needs_gradient else results[0]
+    settings = numbers + (True,)
+    results = _replay(settings, tensors) or _first_forward(settings, numbers, tensors)
+    return results and _record((numbers, results), q, k, v)
+
+
+def _first_forward(settings: tuple[Any, ...], numbers: Numbers, tensors: tuple[Tensor, ...]) -> Any:
+    options = _options(numbers)
+    planes = 0 if settings is numbers else statistics_planes(options, tensors)
+    results = _core.usual_results(tensors, options.layout == "bhsd", False, planes)
+    if results is not None and not _core.run_and_keep(settings, options, tensors + results):
+        _core.run(options, tensors, *results, None)
+    return results
+
+
+def _first_backward(numbers: Numbers, wanted: tuple[bool, ...], given: tuple[Tensor, ...]) -> Any:
+    options, tensors, (out, statistics, out_gradient) = _options(numbers), given[:3], given[3:]
+    gradients = _core.usual_gradients(tensors, wanted) or new_gradients(tensors, wanted)
+    if not _core.run_and_keep((*numbers, False, *wanted), options, given + gradients):
+        _core.run(options, tensors, out, statistics, (out_gradient, None, gradients))
+    return gradients
 
 
 class _Shortcut(torch.autograd.Function):
@@ -45,16 +72,28 @@ class _Shortcut(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, done: tuple[Options, tuple[Tensor, Tensor]], q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        ctx.options, (out, statistics) = done
+        ctx: Any, done: tuple[Numbers, tuple[Tensor, Tensor]], q: Tensor, k: Tensor, v: Tensor
+    ) -> Any:
+        ctx.numbers, (out, statistics) = done
         ctx.save_for_backward(out, statistics, q, k, v)
         return out
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        return None, *differentiate(ctx, ctx.needs_input_grad[1:], *gradients)
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return None, *differentiate(ctx, Options(*ctx.numbers), ctx.needs_input_grad[1:], gradient)
 
 
+def _backward_in_eager_mode(ctx: Any, gradient: Any) -> Any:
+    unusual = _is_compiling() or _is_grad_enabled() or _is_transforming() or _dispatch_modes()
+    if unusual or type(gradient) is not Tensor:
+        return _Shortcut.backward(ctx, gradient)
+    out, statistics, q, k, v = ctx.saved_tensors
+    numbers, needed, given = ctx.numbers, ctx.needs_input_grad, (q, k, v, out, statistics, gradient)
+    dq, dk, dv = _replay(numbers + needed, given) or _first_backward(numbers, needed[1:], given)
+    return None, dq, dk, dv
+
+
+# The engine calls the node's `apply`, which would first look for `backward`.
+_Shortcut._backward_cls.apply = _backward_in_eager_mode  # type: ignore[attr-defined]
 # Function.apply spends microseconds looking for torch.func, which `attend` has ruled out.
 _record = super(torch.autograd.Function, _Shortcut).apply  # type: ignore[misc]

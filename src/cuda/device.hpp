@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mutex>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -50,8 +51,42 @@ int driver_version();  // 1000 * major + 10 * minor
 // Whether this back end takes the call: its tensors are on a GPU, or one of the two below is in force.
 bool takes(const Call& call);
 
+// Whether calls on `device`, which may be the CPU, are launched on a Device.
+bool runs_on(int device);
+Device& device_for(const Call& call);
+
+// The steps that run a plan, in order. All that can be refused comes before the first piece of work.
+std::vector<void*> load_kernels(Device& device, const plan::Plan& plan);
+class Entered {
+ public:
+  explicit Entered(Device& device) : device_(device), previous_(device.enter()) {}
+  ~Entered() { device_.leave(previous_); }
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+
+ private:
+  Device& device_;
+  void* previous_;
+};
+void encode_maps(Device& device, plan::Plan& plan);
+void start_work(Device& device, plan::Plan& plan, std::span<void* const> kernels, void* stream);
+
+// While one is set, `run` on this thread fills it and launches nothing.
+struct Planned {
+  void* workspace = nullptr;  // given
+  Call call;                  // of its resources, only the device
+  Gradients gradients;
+  plan::Plan plan;
+};
+void plan_into(Planned* planned);
+
+// Whoever changes how calls are planned or where they go says so, for those who keep plans.
+void note_settings_change();
+std::size_t settings_changes();
+
 // For tests: all calls, from any thread, go to `device`. Null ends that.
 void emulate_with(Device* device);
+bool is_emulated();
 
 // For tests: runs launches that no planner made.
 void run_plan(const Call& call, plan::Plan plan);

@@ -10,11 +10,8 @@ namespace {
 
 std::atomic<Device*> emulated{nullptr};
 thread_local Recording* recording = nullptr;
-
-Device& device_for(const Call& call) {
-  Device* stand_in = emulated;
-  return stand_in ? *stand_in : gpu(call.resources.device);
-}
+std::atomic<std::size_t> changes{0};
+thread_local Planned* only_planned = nullptr;
 
 const plan::DeviceFacts& facts_for(const Call& call) {
   return recording ? recording->facts : device_for(call).facts;
@@ -25,18 +22,6 @@ bool recorded(const plan::Plan& plan) {
   for (const plan::Launch& launch : plan.launches) recording->sources.push_back(launch.source());
   return true;
 }
-
-class Entered {
- public:
-  explicit Entered(Device& device) : device_(device), previous_(device.enter()) {}
-  ~Entered() { device_.leave(previous_); }
-  Entered(const Entered&) = delete;
-  Entered& operator=(const Entered&) = delete;
-
- private:
-  Device& device_;
-  void* previous_;
-};
 
 void* find_loaded(Device& device, const std::string& key) {
   const std::lock_guard lock(device.loaded.mutex);
@@ -69,11 +54,30 @@ void load_missing(Device& device, const plan::Plan& plan) {
   }
 }
 
-// All that can be refused comes before the first piece of work.
 void execute(const Call& call, plan::Plan& plan) {
   Device& device = device_for(call);
-  void* const stream = call.resources.stream;
   device.expect(call, plan);
+  const std::vector<void*> kernels = load_kernels(device, plan);
+  const Entered entered(device);
+  encode_maps(device, plan);
+  start_work(device, plan, kernels, call.resources.stream);
+}
+
+void keep_plan(Planned& into, const Call& call, const plan::DeviceFacts& facts) {
+  into.plan = plan::make_plan(call, facts, into.workspace);
+  into.call.problem = call.problem;
+  into.call.resources.device = call.resources.device;
+  if (call.gradients != nullptr) into.call.gradients = &(into.gradients = *call.gradients);
+}
+
+}  // namespace
+
+Device& device_for(const Call& call) {
+  Device* stand_in = emulated;
+  return stand_in ? *stand_in : gpu(call.resources.device);
+}
+
+std::vector<void*> load_kernels(Device& device, const plan::Plan& plan) {
   std::vector<void*> kernels(plan.launches.size());
   for (std::size_t n = 0; n < kernels.size(); ++n) {
     kernels[n] = find_loaded(device, plan.launches[n].key);
@@ -81,14 +85,19 @@ void execute(const Call& call, plan::Plan& plan) {
     load_missing(device, plan);
     kernels[n] = find_loaded(device, plan.launches[n].key);
   }
+  return kernels;
+}
 
-  const Entered entered(device);
+void encode_maps(Device& device, plan::Plan& plan) {
   for (plan::Launch& launch : plan.launches) {
     for (const plan::MapRequest& request : launch.maps) {
       const TensorMap map = device.encode(request);
       std::memcpy(launch.parameters.data() + request.parameter_offset, &map, sizeof(map));
     }
   }
+}
+
+void start_work(Device& device, plan::Plan& plan, std::span<void* const> kernels, void* stream) {
   for (const plan::Plan::Clear& clear : plan.clears) {
     if (clear.bytes > 0) device.clear(clear.data, clear.bytes, stream);
   }
@@ -99,15 +108,22 @@ void execute(const Call& call, plan::Plan& plan) {
   }
 }
 
-}  // namespace
-
+bool runs_on(int device) { return (device >= 0 || is_emulated()) && !recording; }
+bool is_emulated() { return emulated.load() != nullptr; }
+void plan_into(Planned* next) { only_planned = next; }
+void note_settings_change() { ++changes; }
+std::size_t settings_changes() { return changes; }
 bool takes(const Call& call) { return call.resources.device >= 0 || recording || emulated.load(); }
-void emulate_with(Device* device) { emulated = device; }
+void emulate_with(Device* device) {
+  emulated = device;
+  note_settings_change();
+}
 void run_plan(const Call& call, plan::Plan plan) { execute(call, plan); }
 void record_into(Recording* next) { recording = next; }
 
 void run(const Call& call) {
   const plan::DeviceFacts& facts = facts_for(call);
+  if (only_planned) return keep_plan(*only_planned, call, facts);
   plan::Plan plan = plan::make_plan(call, facts);
   if (recorded(plan)) return;
   if (const std::size_t bytes = plan.workspace.bytes(); bytes > 0) {

@@ -94,6 +94,7 @@ struct Plan {
 };
 
 // A pure function. If the plan made with no workspace turns out to need one, make it again with one.
+// Addresses matter only modulo 256, and enter parameters only as whole pointers: cuda::Replay moves them.
 Plan make_plan(const Call& call, const DeviceFacts& device, void* workspace = nullptr);
 
 Plan make_dropout_mask_plan(const Call& call, bool* keep);

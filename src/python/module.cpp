@@ -10,6 +10,7 @@ namespace foveal::python {
 
 void bind_masks(nb::module_& core);
 void bind_merge(nb::module_& core);
+void bind_replay(nb::module_& core);
 void bind_results(nb::module_& core);
 void bind_runtime(nb::module_& core);
 
@@ -126,6 +127,7 @@ NB_MODULE(_core, m) {  // NOLINT
         "seed_tensor"_a.none(), "q_offset"_a.none(), "kv_offset"_a.none());
   bind_masks(m);
   bind_merge(m);
+  bind_replay(m);
   bind_results(m);
   bind_runtime(m);
 }

@@ -84,7 +84,10 @@ void bind_devices(nb::module_& m) {
       sources.append(nb::make_tuple(source.name, source.text));
     return sources;
   });
-  m.def("override_tiles", plan::override_tiles);
+  m.def("override_tiles", [](std::map<std::string, int> members) {
+    plan::override_tiles(std::move(members));
+    cuda::note_settings_change();
+  });
   // The address of a cuda::Device, or 0.
   m.def("emulate_with", [](std::uintptr_t device) {
     cuda::emulate_with(reinterpret_cast<cuda::Device*>(device));  // NOLINT(performance-no-int-to-ptr)

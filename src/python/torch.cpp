@@ -163,21 +163,50 @@ std::optional<Placed> look_at(nb::handle object) {
   return Placed{convert(view), device_of(view)};
 }
 
-nb::object new_tensor(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides, DType dtype,
-                      int device) {
-  const nb::handle type = PyTuple_GET_ITEM(torch.dtypes.ptr(), static_cast<int>(dtype));
-  if (device == Context::kCpu) return torch.empty_on_cpu(tuple_of(shape), tuple_of(strides), type);
-  if (device == nb::cast<int>(torch.current_device())) {
-    return torch.empty_on_current_gpu(tuple_of(shape), tuple_of(strides), type);
-  }
-  return torch.empty_anywhere(tuple_of(shape), tuple_of(strides), type, device_name(device).c_str());
+bool is_negated(nb::handle tensor) { return torch.is_negated(tensor).ptr() == Py_True; }
+
+bool allows_tf32(int device) { return device != Context::kCpu && torch.allows_tf32().ptr() == Py_True; }
+
+void* current_stream(int device) {
+  if (device == Context::kCpu) return nullptr;
+  void* const stream = PyLong_AsVoidPtr(torch.current_stream(device).ptr());
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return stream;
+}
+
+Blueprint::Blueprint(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides, DType dtype,
+                     int device)
+    : arguments_(nb::make_tuple(tuple_of(shape), tuple_of(strides),
+                                nb::handle(PyTuple_GET_ITEM(torch.dtypes.ptr(), static_cast<int>(dtype))))),
+      device_(device) {}
+
+nb::object Blueprint::make() const {
+  if (device_ != Context::kCpu && device_ != nb::cast<int>(torch.current_device()))
+    return torch.empty_anywhere(*arguments_, device_name(device_).c_str());
+  const nb::handle empty = device_ == Context::kCpu ? torch.empty_on_cpu : torch.empty_on_current_gpu;
+  PyObject* const tensor = PyObject_Call(empty.ptr(), arguments_.ptr(), nullptr);
+  if (tensor == nullptr) throw nb::python_error();
+  return nb::steal(tensor);
+}
+
+Blueprint workspace_blueprint(std::size_t bytes, int device) {
+  const std::int64_t size = static_cast<std::int64_t>(bytes + kAlignment) - 1;
+  const std::int64_t stride = 1;
+  return {{&size, 1}, {&stride, 1}, DType::kUInt8, device};
+}
+
+void* new_workspace(const Blueprint& blueprint, nb::object& owner) {
+  owner = torch.test_allocate
+              ? torch.test_allocate(blueprint.arguments_[0][0], device_name(blueprint.device_).c_str())
+              : blueprint.make();
+  return aligned(TorchCall::read_result(owner).data);
 }
 
 Tensor TorchCall::read(const char* name, nb::handle object) {
   if (only_describe_ && PyTuple_CheckExact(object.ptr())) return describe(object);
   dlpack::Tensor view{};
   // The table ignores lazy negation.
-  if (!try_view(object, view) || torch.is_negated(object).ptr() == Py_True) {
+  if (!try_view(object, view) || is_negated(object)) {
     view = view_of(kept_.emplace_back(torch.materialize(name, object)));
   }
   const int device = device_of(view);
@@ -203,29 +232,20 @@ Tensor TorchCall::describe(nb::handle dtype_and_shape) {
 
 bool TorchCall::wants_determinism() { return torch.wants_determinism().ptr() == Py_True; }
 
-bool TorchCall::allows_tf32() const {
-  return device_ != Context::kCpu && torch.allows_tf32().ptr() == Py_True;
-}
-
 Context TorchCall::context() {
   Context context{.device = device_, .allocate = [this](std::size_t bytes) { return allocate(bytes); }};
   if (device_ == Context::kCpu) {
     context.threads = nb::cast<int>(torch.thread_count());
     if (torch.parallel_for != nullptr) context.parallel_for = run_on_torch_threads;
   } else {
-    context.stream = PyLong_AsVoidPtr(torch.current_stream(device_).ptr());
-    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+    context.stream = current_stream(device_);
   }
   return context;
 }
 
 void* TorchCall::allocate(std::size_t bytes) {
-  const std::int64_t size = static_cast<std::int64_t>(bytes + kAlignment) - 1;
-  const std::int64_t stride = 1;
   const nb::gil_scoped_acquire locked;
-  kept_.push_back(torch.test_allocate ? torch.test_allocate(size, device_name(device_).c_str())
-                                      : new_tensor({&size, 1}, {&stride, 1}, DType::kUInt8, device_));
-  return aligned(read_result(kept_.back()).data);
+  return new_workspace(workspace_blueprint(bytes, device_), kept_.emplace_back());
 }
 
 }  // namespace foveal::python

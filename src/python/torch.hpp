@@ -23,9 +23,32 @@ struct Placed {
 };
 // Empty if the extension cannot see its memory.
 std::optional<Placed> look_at(nb::handle object);
-// An uninitialised tensor, in half the time that torch.empty takes.
-nb::object new_tensor(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides, DType dtype,
-                      int device);
+bool is_negated(nb::handle tensor);
+bool allows_tf32(int device);
+void* current_stream(int device);
+
+// Makes uninitialised tensors of one kind, in half the time that torch.empty takes.
+class Blueprint {
+ public:
+  Blueprint(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides, DType dtype,
+            int device);
+  nb::object make() const;
+
+ private:
+  friend void* new_workspace(const Blueprint& blueprint, nb::object& owner);
+
+  nb::tuple arguments_;
+  int device_;
+};
+
+inline nb::object new_tensor(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides,
+                             DType dtype, int device) {
+  return Blueprint(shape, strides, dtype, device).make();
+}
+
+Blueprint workspace_blueprint(std::size_t bytes, int device);
+// Aligned as the core needs it. The memory lasts as long as `owner`.
+void* new_workspace(const Blueprint& blueprint, nb::object& owner);
 
 // One call's dealings with torch. The first tensor that it reads decides the device.
 class TorchCall {
@@ -45,7 +68,7 @@ class TorchCall {
   void only_describe() { only_describe_ = true; }
 
   static bool wants_determinism();
-  bool allows_tf32() const;
+  bool allows_tf32() const { return python::allows_tf32(device_); }
   // Its callbacks need no GIL, and last as long as this object.
   Context context();
 

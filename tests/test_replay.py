@@ -1,0 +1,86 @@
+"""Calls on q, k and v alone replay the launches of an earlier call: never those of a different one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import foveal
+from foveal import _shortcut
+from support import assert_same, run
+
+
+@pytest.fixture
+def replays(backend, monkeypatch):
+    """How many tensors each replayed pass was given: three forward, and six backward."""
+    backend.only_on("cuda", "emulator")
+    counts = []
+
+    def replay(settings, tensors):
+        results = foveal._core.replay(settings, tensors)
+        counts.extend([len(tensors)] if results else [])
+        return results
+
+    monkeypatch.setattr(_shortcut, "_replay", replay)
+    return counts
+
+
+def aligned(backend, *shape):
+    """As a GPU's allocator would place it."""
+    values = backend.randn(*shape)
+    arena = values.new_empty(values.numel() + 128)
+    return arena[-arena.data_ptr() % 256 // 2 :][: values.numel()].view(shape).copy_(values)
+
+
+def both_ways(q, k, v, gradient, wanted="qkv", **arguments):
+    leaves = {
+        name: x.detach().requires_grad_(name in wanted) for name, x in zip("qkv", (q, k, v), strict=True)
+    }
+    out = foveal.attention(*leaves.values(), **arguments)
+    gradients = torch.autograd.grad(out, [leaves[name] for name in wanted], gradient) if wanted else ()
+    expected = run(q, k, v, wanted=tuple(wanted), upstream=[gradient], **arguments)
+    del expected["lse"]
+    return {"out": out.detach()} | dict(zip(wanted, gradients, strict=True)), expected
+
+
+@pytest.mark.parametrize("dim", [pytest.param(64, marks=pytest.mark.smoke), 63])
+def test_a_replay_follows_its_tensors(backend, replays, dim):
+    shared = aligned(backend, 1, 30, 1, dim)
+    kept = [both_ways(shared, shared, shared, shared)]
+    # The CPU's allocator gives the emulator alike aligned results only now and then.
+    while min(replays.count(3), replays.count(6)) < 2:
+        assert len(kept) < 2000, "nothing is replayed"
+        kept.append(both_ways(*(aligned(backend, 1, 30, 1, dim) for _ in range(4))))
+    for found, expected in kept:
+        assert_same(found, expected)
+
+
+def test_each_difference_between_calls_is_seen(backend, replays, monkeypatch):
+    q, k, v, gradient = (aligned(backend, 1, 6, 6, 64) for _ in range(4))
+    shifted = aligned(backend, q.numel() + 1)[1:].view(q.shape)
+    calls = [
+        *((q, k, v, gradient, {"wanted": wanted}) for wanted in ("", "q", "v", "qkv")),
+        *((q, k, v, gradient, {"scale": scale}) for scale in (0.1, 0.2, 1)),
+        *((q, k[:, :4], v[:, :4], gradient, {"causal": side}) for side in ("top_left", "bottom_right")),
+        (q, k, v, gradient, {"layout": "bhsd"}),
+        (q, k.transpose(1, 2), v, gradient, {}),
+        (shifted, k, v, gradient, {}),
+        (q, k, torch._neg_view(v), gradient, {}),
+        (q, k, v, torch._neg_view(gradient), {}),
+        (q, k, v, gradient.transpose(1, 2), {}),
+    ]
+    for *tensors, arguments in calls * 2:
+        assert_same(*both_ways(*tensors, **arguments))
+    foveal.attention(q, k, v, causal=True)
+    with pytest.raises(TypeError, match="causal is 1"):
+        foveal.attention(q, k, v, causal=1)
+    monkeypatch.setenv("FOVEAL_KERNELS", "none")
+    with pytest.raises(ValueError, match="FOVEAL_KERNELS"):
+        foveal.attention(q, k, v, causal=True)
+
+
+def test_threads_make_the_same_kind_of_call_at_once(backend):
+    calls = [[aligned(backend, 1, 30, 1, 64) for _ in range(4)] for _ in range(64)]
+    with ThreadPoolExecutor(8) as pool:
+        for found, expected in pool.map(lambda tensors: both_ways(*tensors), calls):
+            assert_same(found, expected)
