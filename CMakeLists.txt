@@ -1,16 +1,20 @@
 cmake_minimum_required(VERSION 3.24)
 project(foveal VERSION 0.1.0 LANGUAGES CXX)
 
-option(FOVEAL_PYTHON "Build the Python extension" ON)
+option(FOVEAL_PYTHON "Build the Python extension" ${PROJECT_IS_TOP_LEVEL})
+option(FOVEAL_UNITY "Compile each folder of src/ as one unit: a faster build, and slower rebuilds" ${SKBUILD})
+option(FOVEAL_INSTALL "Give `cmake --install` the C++ library" ${PROJECT_IS_TOP_LEVEL})
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ${PROJECT_IS_TOP_LEVEL})
 if(NOT MSVC)
   set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
   add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
@@ -23,30 +27,40 @@ add_custom_command(
           -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
   DEPENDS ${kernel_headers} cmake/embed_kernels.cmake)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
-  src/api/*.cpp src/problem/*.cpp src/expr/*.cpp src/plan/*.cpp src/jit/*.cpp src/cuda/*.cpp)
+# The static library. The shared one and the extension are linked from its objects.
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/src/(cpu|python)/[^/]*$")
 add_library(foveal_core STATIC ${core_sources} embedded_kernels.cpp)
-target_include_directories(foveal_core PUBLIC include PRIVATE src kernels)
-target_compile_definitions(foveal_core PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")
-find_package(Threads REQUIRED)
-target_link_libraries(foveal_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-include(src/cpu/cpu.cmake OPTIONAL)
+target_include_directories(foveal_core PRIVATE src kernels)
+target_compile_definitions(foveal_core PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}"
+                                               $<$<PLATFORM_ID:Windows>:FOVEAL_EXPORTS>)
+include(src/cpu/cpu.cmake)
 
+add_library(foveal SHARED $<TARGET_OBJECTS:foveal_core>)
+# Before 1.0, each minor version may lay out the API's structs anew.
+set_target_properties(foveal PROPERTIES VERSION ${PROJECT_VERSION}
+                                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
+  target_link_options(foveal PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+endif()
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+foreach(library foveal foveal_core)
+  target_compile_features(${library} PUBLIC cxx_std_20)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_libraries(${library} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+endforeach()
+add_library(foveal::foveal ALIAS foveal)
+add_library(foveal::static ALIAS foveal_core)
+set_target_properties(foveal_core PROPERTIES EXPORT_NAME static)
+
+include(cmake/unity.cmake)
+foveal_unite_by_folder(foveal_core)
+if(FOVEAL_INSTALL)
+  include(cmake/install.cmake)
+endif()
 if(FOVEAL_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-  find_package(nanobind CONFIG REQUIRED)
-  file(GLOB python_sources CONFIGURE_DEPENDS src/python/*.cpp)
-  nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${python_sources})
-  target_link_libraries(_core PRIVATE foveal_core)
-  # The private bindings, for tools and tests, see past the public API.
-  target_include_directories(_core PRIVATE src kernels)
-  target_compile_definitions(_core PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")
-  if(SKBUILD)
-    install(TARGETS _core LIBRARY DESTINATION foveal)
-  else()
-    # A plain CMake build runs in place, with PYTHONPATH=python.
-    set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/foveal)
-  endif()
+  include(cmake/python.cmake)
 endif()

@@ -1,35 +1,124 @@
-// Causal attention and its gradient from C++, on the CPU. Link with the CMake target foveal_core.
+// Attention from C++, with a mask and a learned relative bias: forward and backward. Each result is compared
+// with the plain formula. `attention` runs on the CPU, and `attention gpu` on the first GPU.
 #include "foveal/attention.hpp"
 
-#include <array>
+#include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstdio>
-#include <exception>
-#include <vector>
+#include <cstdlib>
+#include <string_view>
 
-int main() try {
-  constexpr std::int64_t kSeq = 4, kDim = 8;
-  // [batch, seq, heads, dim], and for the log-sum-exp [batch, heads, seq].
-  const std::array<std::int64_t, 4> shape{1, kSeq, 1, kDim}, strides{kSeq * kDim, kDim, kDim, 1};
-  const std::array<std::int64_t, 3> lse_shape{1, 1, kSeq}, lse_strides{kSeq, kSeq, 1};
-  const auto tensor = [&](std::vector<float>& values) {
-    return foveal::Tensor{values.data(), foveal::DType::kFloat32, shape, strides};
+#include "device.hpp"
+#include "foveal/expression.hpp"
+
+namespace {
+
+using foveal::DType;
+using Bf16 = std::uint16_t;
+
+constexpr int kSeq = 300, kDim = 64, kPrefix = 40, kReach = 16;
+
+float widen(Bf16 x) { return std::bit_cast<float>(std::uint32_t{x} << 16); }
+float widen(float x) { return x; }
+
+std::vector<Bf16> random_rows() {
+  std::vector<Bf16> values(kSeq * kDim);
+  for (Bf16& x : values)
+    x = std::bit_cast<std::uint32_t>(static_cast<float>(std::rand() % 129 - 64) / 32) >> 16;
+  return values;
+}
+
+struct Values {
+  std::vector<Bf16> q = random_rows(), k = random_rows(), v = random_rows(), d_out = random_rows();
+  std::vector<float> table = std::vector<float>(2 * kReach + 1);
+};
+
+struct Formula {
+  std::vector<double> out, d_v, d_table;
+
+  explicit Formula(const Values& x) : out(x.q.size()), d_v(x.v.size()), d_table(x.table.size()) {
+    const auto dot = [](const Bf16* a, const Bf16* b) {
+      double sum = 0;
+      for (int d = 0; d < kDim; ++d) sum += widen(a[d]) * widen(b[d]);
+      return sum;
+    };
+    for (int i = 0; i < kSeq; ++i) {
+      const int keys = std::max(i + 1, kPrefix);
+      const auto bucket = [&](int j) { return std::clamp(j - i, -kReach, kReach) + kReach; };
+      std::vector<double> p(keys), d_p(keys);
+      double sum = 0, mean_d_p = 0;
+      for (int j = 0; j < keys; ++j) {
+        sum += p[j] = std::exp(dot(&x.q[i * kDim], &x.k[j * kDim]) / std::sqrt(kDim) + x.table[bucket(j)]);
+        d_p[j] = dot(&x.d_out[i * kDim], &x.v[j * kDim]);
+      }
+      for (int j = 0; j < keys; ++j) mean_d_p += (p[j] /= sum) * d_p[j];
+      for (int j = 0; j < keys; ++j) {
+        d_table[bucket(j)] += p[j] * (d_p[j] - mean_d_p);
+        for (int d = 0; d < kDim; ++d) {
+          out[i * kDim + d] += p[j] * widen(x.v[j * kDim + d]);
+          d_v[j * kDim + d] += p[j] * widen(x.d_out[i * kDim + d]);
+        }
+      }
+    }
+  }
+};
+
+template <class T>
+void compare(const char* name, const std::vector<T>& found, std::span<const double> exact) {
+  double error = 0, norm = 0;
+  for (std::size_t n = 0; n < exact.size(); ++n) {
+    error += std::pow(widen(found[n]) - exact[n], 2);
+    norm += std::pow(exact[n], 2);
+  }
+  const double relative = std::sqrt(error / norm);
+  std::printf("%s: relative error %.4f\n", name, relative);
+  if (!(relative < 0.01)) throw std::runtime_error("That is more than bfloat16's rounding explains.");
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  Device device(argc > 1 && std::string_view(argv[1]) == "gpu");
+  Values values;
+  for (std::size_t n = 0; n < values.table.size(); ++n) values.table[n] = std::sin(static_cast<float>(n));
+  const Formula formula(values);
+
+  // [batch, seq, heads, dim]
+  const auto rows = [&](const std::vector<Bf16>& x) {
+    return device.tensor(DType::kBFloat16, {1, kSeq, 1, kDim}, x);
   };
-
-  // All scores are equal, so each output is the mean of the values so far.
-  std::vector<float> ones(kSeq * kDim, 1), v, out(ones.size()), v_gradient(ones.size()), lse(kSeq);
-  for (std::int64_t row = 0; row < kSeq; ++row) v.insert(v.end(), kDim, static_cast<float>(row));
+  const auto statistics = [&] {
+    return device.tensor(DType::kFloat32, {1, 1, kSeq}, std::vector<float>(kSeq));
+  };
+  const std::vector<Bf16> zeros(kSeq * kDim);
+  const foveal::Tensor table = device.tensor(DType::kFloat32, {1, 2 * kReach + 1}, values.table);
 
   const foveal::Inputs inputs{
-      .q = tensor(ones), .k = tensor(ones), .v = tensor(v), .causal = foveal::Causal::kTopLeft};
-  const foveal::Outputs outputs{
-      .out = tensor(out), .lse = foveal::Tensor{lse.data(), foveal::DType::kFloat32, lse_shape, lse_strides}};
-  foveal::forward(inputs, outputs);
-  foveal::backward(inputs, outputs, {.out = tensor(ones), .v = tensor(v_gradient)});
+      .q = rows(values.q),
+      .k = rows(values.k),
+      .v = rows(values.v),
+      .mask_function = foveal::make_mask([](auto, auto, auto i, auto j) { return j < kPrefix || j <= i; }),
+      .score_mod = foveal::make_score_mod(
+          [](auto score, auto, auto h, auto i, auto j, auto bias) {
+            return score + bias(h, clamp(j - i, -kReach, kReach) + kReach);
+          },
+          table)};
+  const foveal::Outputs outputs{.out = rows(zeros), .lse = statistics(), .lse_residual = statistics()};
+  const foveal::Report report = foveal::explain(inputs, outputs, nullptr, device.context);
+  std::printf("%s kernels, %zu bytes of workspace\n", report.family.c_str(), report.workspace_bytes);
 
-  for (std::int64_t row = 0; row < kSeq; ++row) {
-    std::printf("out %.3f, gradient of v %.3f\n", out[row * kDim], v_gradient[row * kDim]);
-  }
+  foveal::forward(inputs, outputs, device.context);
+  compare("out", device.read<Bf16>(outputs.out), formula.out);
+
+  const foveal::Tensor d_v = rows(zeros);
+  const foveal::Tensor d_table = device.tensor(DType::kFloat32, {1, 2 * kReach + 1}, values.table);
+  const std::optional<foveal::Tensor> captured[] = {d_table};
+  foveal::backward(inputs, outputs, {.out = rows(values.d_out), .v = d_v, .captured = captured},
+                   device.context);
+  compare("gradient of v", device.read<Bf16>(d_v), formula.d_v);
+  compare("gradient of the table", device.read<float>(d_table), formula.d_table);
 } catch (const std::exception& error) {
-  std::printf("%s\n", error.what());
+  std::fprintf(stderr, "%s\n", error.what());
   return 1;
 }

@@ -1,7 +1,6 @@
 """The examples run, and do what they say."""
 
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -20,15 +19,3 @@ def test_training_follows_the_plain_formula(backend, monkeypatch, capsys):
     # The GPU trains in bfloat16, where the two runs round differently.
     assert ours == pytest.approx(plain, abs=0.05 if backend.name == "cuda" else 0.001)
     assert ours[-1] < ours[0] / 4
-
-
-def test_the_cpp_example(tmp_path):
-    library = ROOT / "build" / "libfoveal_core.a"
-    if not library.exists():
-        pytest.skip("needs a CMake build in build/")
-    program = tmp_path / "attention"
-    sources = [f"-I{ROOT / 'include'}", EXAMPLES / "attention.cpp", library]
-    subprocess.run(["c++", "-std=c++20", *sources, "-pthread", "-ldl", "-o", program], check=True)
-    printed = subprocess.run([program], capture_output=True, text=True, check=True).stdout
-    gradients = [sum(1 / (i + 1) for i in range(j, 4)) for j in range(4)]
-    assert printed.splitlines() == [f"out {n / 2:.3f}, gradient of v {gradients[n]:.3f}" for n in range(4)]

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "foveal/errors.hpp"
+#include "foveal/export.hpp"
 #include "foveal/functions.hpp"
 #include "foveal/tensor.hpp"
 
@@ -102,34 +103,36 @@ struct Report {
   std::vector<std::string> notes;  // each copy or slow path, with its reason
 };
 
-void forward(const Inputs& inputs, const Outputs& outputs, const Context& context = {});
-void backward(const Inputs& inputs, const Outputs& outputs, const GradientTensors& gradients,
-              const Context& context = {});
+FOVEAL_API void forward(const Inputs& inputs, const Outputs& outputs, const Context& context = {});
+FOVEAL_API void backward(const Inputs& inputs, const Outputs& outputs, const GradientTensors& gradients,
+                         const Context& context = {});
 
 // These three read masks, lengths and captured tensors, all in host memory, and touch no other tensor.
 // The share of tiles that hold no visible score, from a sample if there are very many. Unless `exact`, a mask
 // function hides only what its intervals prove.
-double skipped_share(const Inputs& inputs, const Outputs& outputs, int tile_q, int tile_kv, bool exact);
+FOVEAL_API double skipped_share(const Inputs& inputs, const Outputs& outputs, int tile_q, int tile_kv,
+                                bool exact);
 // The first sequence and head, a character a tile: '#' all visible, '+' partly, '.' not at all.
-std::vector<std::string> draw_tiles(const Inputs& inputs, const Outputs& outputs, int tile_q, int tile_kv);
+FOVEAL_API std::vector<std::string> draw_tiles(const Inputs& inputs, const Outputs& outputs, int tile_q,
+                                               int tile_kv);
 // Throws if a function indexes outside a tensor that it captures.
-void check_lookups(const Inputs& inputs, const Outputs& outputs);
+FOVEAL_API void check_lookups(const Inputs& inputs, const Outputs& outputs);
 
 // These two speak of the backward pass if `gradients` is not null, and else of the forward pass.
-Report explain(const Inputs& inputs, const Outputs& outputs, const GradientTensors* gradients,
-               const Context& context = {});
-void precompile(const Inputs& inputs, const Outputs& outputs, const GradientTensors* gradients,
-                const Context& context = {});
+FOVEAL_API Report explain(const Inputs& inputs, const Outputs& outputs, const GradientTensors* gradients,
+                          const Context& context = {});
+FOVEAL_API void precompile(const Inputs& inputs, const Outputs& outputs, const GradientTensors* gradients,
+                           const Context& context = {});
 
 // Throws what a call would throw for these shapes, types and numbers. No tensor's memory is read.
-void check(const Inputs& inputs);
+FOVEAL_API void check(const Inputs& inputs);
 
 // Throws if a length or a boundary is out of range. Those tensors, and no others, are read, and must be in
 // host memory. A call on the CPU does this itself; one on a GPU clamps them instead.
-void check_lengths(const Inputs& inputs);
+FOVEAL_API void check_lengths(const Inputs& inputs);
 
 // Fills `keep`, a dense bool [batch, heads, seq_q, seq_kv], with the positions that dropout keeps. Of
 // `inputs` it reads only `dropout`, the seed and `origin`.
-void dropout_mask(const Inputs& inputs, const Tensor& keep, const Context& context = {});
+FOVEAL_API void dropout_mask(const Inputs& inputs, const Tensor& keep, const Context& context = {});
 
 }  // namespace foveal

@@ -10,11 +10,12 @@
 #include <utility>
 #include <vector>
 
+#include "foveal/export.hpp"
 #include "foveal/tensor.hpp"
 
 namespace foveal {
 
-// A traced function. docs/masks.md gives the grammar of `graph`.
+// A traced function. expression.hpp makes one from C++; docs/cpp.md gives the grammar of `graph`.
 struct Function {
   std::string graph;            // empty: no function
   std::vector<Tensor> tensors;  // what it captures, on the device of q
@@ -23,7 +24,7 @@ struct Function {
 };
 
 // Keeps the exact tile maps of one mask between calls. Its owner makes a new one when the mask changes.
-class TileMapStore {
+class FOVEAL_API TileMapStore {
  public:
   struct Entry {
     std::string key;

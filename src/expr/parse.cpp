@@ -66,7 +66,7 @@ class Parser {
   void require(bool condition) const {
     if (condition) return;
     throw InvalidValue(argument() + "'s graph is malformed at value " + std::to_string(numbered_.size()) +
-                       "; docs/masks.md gives the grammar.");
+                       "; docs/cpp.md gives the grammar.");
   }
 
   void capture(const Tensor& tensor) {

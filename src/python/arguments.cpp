@@ -51,7 +51,7 @@ constexpr std::int64_t kResidualPlane = 4;
 
 // Slots past the end are empty.
 nb::handle item(const nb::tuple& items, std::size_t index) {
-  return index < items.size() ? PyTuple_GET_ITEM(items.ptr(), index) : Py_None;
+  return index < items.size() ? NB_TUPLE_GET_ITEM(items.ptr(), index) : Py_None;
 }
 
 template <class Error>
@@ -59,7 +59,7 @@ template <class Error>
   PyErr_Clear();
   constexpr std::size_t kLongest = 60;
   std::string text = nb::repr(value).c_str();
-  if (text.size() > kLongest) text = std::string("a ") + Py_TYPE(value.ptr())->tp_name;
+  if (text.size() > kLongest) text = std::string("a ") + nb::inst_name(value).c_str();
   throw Error(std::string(name) + " is " + text + "; it must be " + wanted + ".");
 }
 
@@ -132,7 +132,7 @@ Tensor plane_of(const Tensor& stacked, std::int64_t plane) {
 }  // namespace
 
 double read_real(const char* name, nb::handle value) {
-  if (PyFloat_CheckExact(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
+  if (PyFloat_CheckExact(value.ptr())) return PyFloat_AsDouble(value.ptr());
   if (may_be_number(value)) {
     const double number = PyFloat_AsDouble(value.ptr());
     if (PyErr_Occurred() == nullptr) return number;

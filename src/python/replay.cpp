@@ -27,7 +27,7 @@ class Signature {
   bool read(const nb::tuple& settings, const nb::tuple& tensors, std::size_t count, Addresses& addresses) {
     bool is_float32 = false;
     for (std::size_t n = 0; n < count; ++n) {
-      const nb::handle object = PyTuple_GET_ITEM(tensors.ptr(), n);
+      const nb::handle object = NB_TUPLE_GET_ITEM(tensors.ptr(), n);
       const std::optional<Placed> placed = look_at(object);
       if (!placed || !cuda::runs_on(placed->device) || is_negated(object)) return false;
       const Tensor& tensor = placed->tensor;
@@ -72,7 +72,7 @@ class Signature {
     if (PyLong_CheckExact(value)) {
       add(PyLong_AsLongLongAndOverflow(value, &overflow));
     } else if (PyFloat_CheckExact(value)) {
-      add(std::bit_cast<std::uint64_t>(PyFloat_AS_DOUBLE(value)));
+      add(std::bit_cast<std::uint64_t>(PyFloat_AsDouble(value)));
     } else if (PyUnicode_CheckExact(value)) {
       add(PyObject_Hash(value));
     } else {
@@ -126,7 +126,7 @@ nb::object replay_pass(const nb::tuple& settings, const nb::tuple& given) {
     const std::size_t slot = given.size() + n;
     if (pass->results[n]) addresses[slot] = address_of(TorchCall::read_result(result));
     if ((addresses[slot] - pass->addresses[slot]) % cuda::Replay::kAlignment != 0) return nb::none();
-    PyTuple_SET_ITEM(results.ptr(), n, result.release().ptr());
+    NB_TUPLE_SET_ITEM(results.ptr(), n, result.release().ptr());
   }
   pass->run(addresses, signature.device());
   return results;

@@ -82,7 +82,7 @@ nb::object tuple_of(std::span<const std::int64_t> numbers) {
   nb::object tuple = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(numbers.size())));
   if (!tuple.is_valid()) throw nb::python_error();
   for (std::size_t n = 0; n < numbers.size(); ++n) {
-    PyTuple_SET_ITEM(tuple.ptr(), n, nb::int_(numbers[n]).release().ptr());
+    NB_TUPLE_SET_ITEM(tuple.ptr(), n, nb::int_(numbers[n]).release().ptr());
   }
   return tuple;
 }
@@ -177,7 +177,7 @@ void* current_stream(int device) {
 Blueprint::Blueprint(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides, DType dtype,
                      int device)
     : arguments_(nb::make_tuple(tuple_of(shape), tuple_of(strides),
-                                nb::handle(PyTuple_GET_ITEM(torch.dtypes.ptr(), static_cast<int>(dtype))))),
+                                nb::handle(NB_TUPLE_GET_ITEM(torch.dtypes.ptr(), static_cast<int>(dtype))))),
       device_(device) {}
 
 nb::object Blueprint::make() const {
