@@ -1,6 +1,6 @@
 """Exact, fused attention for PyTorch: one call for every variant, forward and backward."""
 
-from . import distributed, masks
+from . import compat, distributed, masks
 from ._attention import attention
 from ._backward import attention_backward
 from ._dropout import dropout_mask
@@ -8,16 +8,20 @@ from ._explain import explain, precompile
 from ._mask import Mask
 from ._merge import merge
 from ._reference import reference
+from ._sdpa import patch_sdpa, scaled_dot_product_attention
 
 __all__ = [
     "Mask",
     "attention",
     "attention_backward",
+    "compat",
     "distributed",
     "dropout_mask",
     "explain",
     "masks",
     "merge",
+    "patch_sdpa",
     "precompile",
     "reference",
+    "scaled_dot_product_attention",
 ]

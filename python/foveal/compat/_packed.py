@@ -1,0 +1,170 @@
+"""Calls whose q, k and v, or k and v, are parts of one tensor.
+
+Autograd would stack three gradients into a fourth tensor. Here the kernels write into the parts of one.
+"""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _autograd, _core, _operators, _passes
+from .._call import FIRST_BIAS, Options, Tensors, V
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_is_transforming = torch._C._are_functorch_transforms_active
+
+
+class Packing(NamedTuple):
+    first: int  # the slot of the first part: Q or K
+    axis: int
+    q_heads: int = 0  # if not 0, the parts are runs of heads, and not stacked
+    is_split: bool = False  # the call has the parts; otherwise it has the whole, in each of their slots
+
+    def split(self, whole: Tensor) -> Sequence[Tensor]:
+        if not self.q_heads:
+            return whole.unbind(self.axis)
+        kv_heads = (whole.shape[self.axis] - self.q_heads) // 2
+        return whole.split([self.q_heads, kv_heads, kv_heads], self.axis)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), self.axis) if self.q_heads else torch.stack(list(parts), self.axis)
+
+    def placed(self, parts: Sequence[Any], slots: Sequence[Any]) -> Tensors:
+        return (*slots[: self.first], *parts, *slots[V + 1 :])
+
+    def opened(self, tensors: Sequence[Any]) -> Tensors:
+        """The tensors of an ordinary call."""
+        return tuple(tensors) if self.is_split else self.placed(self.split(tensors[V]), tensors)
+
+    def closed(self, whole: Any, slots: Sequence[Any], nothing: Any = None) -> Tensors:
+        return self.placed([*[nothing] * (V - self.first), whole], slots)
+
+
+def is_ordinary(tensors: Sequence[Any]) -> bool:
+    """Whether the extension may work on these tensors behind torch's back."""
+    if torch.compiler.is_compiling() or _is_transforming() or forward_ad._current_level >= 0:
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return False
+    return all(tensor is None or (type(tensor) in _PLAIN and not tensor.is_meta) for tensor in tensors)
+
+
+def run(packing: Packing, options: Options, tensors: Tensors, with_lse: bool) -> tuple[Tensor, Any]:
+    """As `_autograd.run`."""
+    if tensors[V].requires_grad and torch.is_grad_enabled():
+        if is_ordinary(tensors):
+            return _Packed.apply(packing, options, *tensors)
+        is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+        if is_compiled and not _is_transforming() and type(tensors[V]) in _PLAIN:
+            return torch.ops.foveal.packed_attention(list(packing[:3]), *_operators.pack(options, tensors))
+    return _autograd.run(options, packing.opened(tensors), with_lse)
+
+
+def _new_gradients(packing: Packing, tensors: Tensors, wanted: Sequence[bool]) -> Tensors:
+    count = V + 1 - packing.first
+    others = _passes.new_gradients(tensors, packing.placed([False] * count, wanted))
+    if not packing.is_split:
+        return packing.closed(torch.empty_like(tensors[V]), others)
+    shape = list(tensors[V].shape)
+    shape.insert(packing.axis, count)
+    return packing.placed(packing.split(tensors[V].new_empty(shape)), others)
+
+
+def _backward(
+    packing: Packing, options: Options, tensors: Tensors, wanted: Sequence[bool], *given: Any
+) -> Tensors:
+    out, statistics, out_gradient, lse_gradient = given
+    gradients = _new_gradients(packing, tensors, wanted)
+    to_fill = (out_gradient, lse_gradient, packing.opened(gradients))
+    _core.run(options, packing.opened(tensors), out, statistics, to_fill)
+    return gradients
+
+
+class _Packed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, packing: Packing, options: Options, *tensors: Any) -> Any:
+        out, statistics = _passes.forward(options, packing.opened(tensors), True)
+        ctx.save_for_backward(out, statistics, *tensors)
+        ctx.packing, ctx.options = packing, options
+        ctx.set_materialize_grads(False)
+        return out, statistics
+
+    @staticmethod
+    def backward(ctx: Any, out_gradient: Any, statistics_gradient: Any) -> Any:
+        out, statistics, *tensors = ctx.saved_tensors
+        packing, wanted = ctx.packing, ctx.needs_input_grad[2:]
+        lse_gradient = None if statistics_gradient is None else statistics_gradient[0]
+        given = (out, statistics, out_gradient, lse_gradient)
+        if out_gradient is not None and not torch.is_grad_enabled() and is_ordinary(given):
+            return None, None, *_backward(packing, ctx.options, tuple(tensors), wanted, *given)
+        saved = SimpleNamespace(
+            options=ctx.options, saved_tensors=(out, statistics, *packing.opened(tensors))
+        )
+        found = _autograd.differentiate(saved, wanted, out_gradient, statistics_gradient)
+        if not packing.is_split:
+            found = packing.closed(packing.join(found[packing.first : V + 1]), found)
+        return None, None, *found
+
+
+# The same as operators, for torch.compile.
+
+
+def _run_forward(packing: list[int], *arguments: Any) -> Any:
+    return _operators._run_forward(*_packing(packing).opened(arguments))
+
+
+def _fake_forward(packing: list[int], *arguments: Any) -> Any:
+    return _operators._fake_forward(*_packing(packing).opened(arguments))
+
+
+def _run_backward(packing: list[int], wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    options, tensors = _operators._unpack(arguments[4:])
+    return _operators._present(_backward(_packing(packing), options, tensors, wanted, *arguments[:4]))
+
+
+def _fake_backward(packing: list[int], wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    return _operators._present(_new_gradients(_packing(packing), _operators._flat(arguments[4:]), wanted))
+
+
+def _packing(numbers: list[int]) -> Packing:
+    return Packing(numbers[0], numbers[1], numbers[2])
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.packing = inputs[0]
+    _operators._save(ctx, inputs[1:], output)
+
+
+def _differentiate(ctx: Any, out_gradient: Tensor, statistics_gradient: Tensor) -> Tensors:
+    out, statistics, *tensors = ctx.saved_tensors
+    needs = ctx.needs_input_grad[1:]
+    wanted = _packing(ctx.packing).closed(True, _operators._flat(needs), nothing=False)
+    given = (out, statistics, out_gradient, statistics_gradient[0])
+    arguments = _operators.pack(ctx.options, tuple(tensors))
+    present = iter(torch.ops.foveal.packed_attention_backward(ctx.packing, list(wanted), *given, *arguments))
+    found = [next(present) if want else None for want in wanted]
+    others: list[Any] = [[] if need == [] else None for need in needs[FIRST_BIAS + 1 :]]
+    return (None, *found[:FIRST_BIAS], found[FIRST_BIAS:], *others)
+
+
+_library = torch.library.Library("foveal", "FRAGMENT")
+for _name, _schema, _run, _fake in (
+    ("packed_attention", f"{_operators._ARGUMENTS}) -> (Tensor, Tensor)", _run_forward, _fake_forward),
+    (
+        "packed_attention_backward",
+        f"{_operators._GIVEN}, {_operators._ARGUMENTS}) -> Tensor[]",
+        _run_backward,
+        _fake_backward,
+    ),
+):
+    _library.define(f"{_name}(int[] packing, {_schema}", tags=torch.Tag.pt2_compliant_tag)
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"foveal::{_name}", _fake, lib=_library)
+torch.library.register_autograd("foveal::packed_attention", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(
+    "foveal::packed_attention_backward", _operators.refuse_second_derivative, lib=_library
+)

@@ -1,0 +1,154 @@
+"""`xformers.ops.fmha`: `memory_efficient_attention` and its passes.
+
+Inputs are [batch, seq, dim], [batch, seq, heads, dim] or [batch, seq, groups, heads, dim].
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....._backward import attention_backward
+from .... import _calls
+from .._unbind import packing_of
+from . import attn_bias, common, cutlass, flash, flash3
+from ._translate import translate, with_one_head_axis
+from .attn_bias import AttentionBias, BlockDiagonalMask, LowerTriangularMask
+from .common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp, AttentionOpBase, Inputs
+
+MemoryEfficientAttentionCutlassOp = (cutlass.FwOp, cutlass.BwOp)
+MemoryEfficientAttentionCutlassFwdFlashBwOp = (cutlass.FwOp, flash.BwOp)
+MemoryEfficientAttentionFlashAttentionOp = (flash.FwOp, flash.BwOp)
+
+__all__ = [
+    "AttentionBias",
+    "AttentionBwOpBase",
+    "AttentionFwOpBase",
+    "AttentionOp",
+    "AttentionOpBase",
+    "BlockDiagonalMask",
+    "Inputs",
+    "LowerTriangularMask",
+    "MemoryEfficientAttentionCutlassFwdFlashBwOp",
+    "MemoryEfficientAttentionCutlassOp",
+    "MemoryEfficientAttentionFlashAttentionOp",
+    "attn_bias",
+    "common",
+    "cutlass",
+    "flash",
+    "flash3",
+    "memory_efficient_attention",
+    "memory_efficient_attention_backward",
+    "memory_efficient_attention_forward",
+    "memory_efficient_attention_forward_requires_grad",
+]
+
+
+def _check_op(op: Any) -> None:
+    for each in op if isinstance(op, (tuple, list)) else (op,):
+        if each is not None and not (isinstance(each, type) and issubclass(each, AttentionOpBase)):
+            raise TypeError(f"op holds {each!r}; it must be None, or operators such as fmha.cutlass.FwOp.")
+
+
+def _refuse_dropout(p: float) -> None:
+    if p != 0:
+        raise NotImplementedError(f"p is {p}, but separate passes have no dropout; call the function itself.")
+
+
+def _shaped_as(x: Tensor, like: Tensor) -> Tensor:
+    """Undoes `with_one_head_axis`."""
+    return x if like.dim() == 4 else x.squeeze(2) if like.dim() == 3 else x.unflatten(2, like.shape[2:4])
+
+
+def _attend(
+    qkv: tuple[Tensor, Tensor, Tensor], bias: Any, p: float, scale: Any, op: Any, dtype: Any, with_lse: bool
+) -> tuple[Tensor, Any]:
+    _check_op(op)
+    query, key, value = qkv
+    differentiated = torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in qkv[1:]
+    )
+    inputs, arguments = translate(query, key, value, bias, scale, dtype, differentiated)
+    packing = packing_of(query, key, value) if differentiated else None
+    out, lse = _calls.attend(inputs, arguments | {"dropout": p or 0.0}, with_lse, packing)
+    return _shaped_as(out if dtype is None else out.to(dtype), query).contiguous(), lse
+
+
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | AttentionBias | None = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Attention, with the dropout probability `p`. The output has the axes of `query`."""
+    return _attend((query, key, value), attn_bias, p, scale, op, output_dtype, False)[0]
+
+
+def memory_efficient_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | AttentionBias | None = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionFwOpBase] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`memory_efficient_attention`, outside autograd."""
+    with torch.no_grad():
+        return _attend((query, key, value), attn_bias, p, scale, op, output_dtype, False)[0]
+
+
+def memory_efficient_attention_forward_requires_grad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | AttentionBias | None = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionFwOpBase] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, [batch, heads, seq] or [batch, groups, heads, seq], outside autograd."""
+    _refuse_dropout(p)
+    with torch.no_grad():
+        out, lse = _attend((query, key, value), attn_bias, p, scale, op, output_dtype, True)
+    lse = lse[None] if lse.dim() == 2 else lse
+    return out, lse.unflatten(1, query.shape[2:4]) if query.dim() == 5 else lse
+
+
+def memory_efficient_attention_backward(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | AttentionBias | None = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionBwOpBase] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `query`, `key` and `value`. The LSE's last axis may be padded."""
+    _refuse_dropout(p)
+    _check_op(op)
+    (q, k, v), arguments = translate(query, key, value, attn_bias, scale, None)
+    for name, x in (("grad", grad), ("output", output)):
+        if not isinstance(x, Tensor) or x.shape != (*query.shape[:-1], value.shape[-1]):
+            raise ValueError(f"{name} must be a tensor of {[*query.shape[:-1], value.shape[-1]]}.")
+    _calls.check_axes("lse", lse, "batch, groups, heads, seq" if query.dim() == 5 else "batch, heads, seq")
+    lse = lse.flatten(1, -2)[..., : q.shape[1]]
+    lse = lse.squeeze(0) if "cu_seqlens_q" in arguments else lse
+    with _calls.keeping_dtypes(q):
+        dq, dk, dv = attention_backward(
+            with_one_head_axis(grad), q, k, v, with_one_head_axis(output), lse, **arguments
+        )
+    return _shaped_as(dq, query), _shaped_as(dk, key), _shaped_as(dv, value)

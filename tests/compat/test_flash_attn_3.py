@@ -1,0 +1,95 @@
+"""FlashAttention 3's calls."""
+
+import math
+
+import pytest
+import torch
+from peer_support import assert_agree, band, bounds, compiled, formula, leaves, passes
+from torch.testing import assert_close
+
+from foveal.compat import flash_attn_interface as fa3
+
+
+def chunks(rows, columns, size):
+    return (torch.arange(rows)[:, None] + columns - rows) // size == torch.arange(columns) // size
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+def test_chunks_qv_and_the_lse_of_an_empty_row(compiles):
+    q, k, v, qv = tensors = leaves((2, 4, 9, 8), (2, 7, 2, 8), (2, 7, 2, 6), (2, 9, 4, 6))
+    q = q.transpose(1, 2)
+
+    def call(q, k, v, qv):
+        choices = {"num_splits": 2, "pack_gqa": True, "sm_margin": 8}
+        return fa3.flash_attn_func(
+            q, k, v, None, True, qv, attention_chunk=3, return_attn_probs=True, **choices
+        )
+
+    out, lse = (compiled(call) if compiles else call)(q, k, v, qv)
+    of_values = torch.einsum("bihd,bjhd->bhij", qv, v.repeat_interleave(2, 2)) * 14**-0.5
+    expected = formula(q, k, v, band(9, 7, right=0) & chunks(9, 7, 3), of_values, 14**-0.5)
+    assert out.is_contiguous() and lse[..., 0].eq(-math.inf).all()
+    assert_close(lse, expected[1])
+    assert_agree(out, expected[0], tensors)
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+def test_grouped_heads_packed_side_by_side_have_one_gradient(compiles):
+    (qkv,) = leaves((2, 7, 8, 8))
+    call = lambda qkv: fa3.flash_attn_qkvpacked_func(
+        qkv, window_size=(2, 1), attention_chunk=4, num_heads_q=4
+    )
+    with passes() as seen:
+        (gradient,) = torch.autograd.grad((compiled(call) if compiles else call)(qkv).sum(), qkv)
+    assert seen[1][1] == [x.data_ptr() for x in gradient.split([4, 2, 2], 2)]
+    expected = formula(*qkv.split([4, 2, 2], 2), band(7, 7, 2, 1) & chunks(7, 7, 4))[0]
+    assert_close(gradient, torch.autograd.grad(expected.sum(), qkv)[0])
+    stacked = qkv[:, :, :6].unflatten(2, (3, 2))
+    assert_agree(fa3.flash_attn_qkvpacked_func(stacked), formula(*stacked.unbind(2))[0], [qkv])
+
+
+@pytest.mark.parametrize("padded", ["", "q", "k", "qk"])
+def test_used_rows_bound_each_sequence_and_place_its_diagonal(padded):
+    q, k, v = tensors = leaves((2, 5, 4, 8), (2, 8, 2, 8), (2, 8, 2, 8))
+    visible = torch.zeros(2, 2, 1, 5, 8, dtype=torch.bool)
+    for b, (rows, columns) in enumerate([(3, 7), (5, 4)]):
+        visible[:, b, 0, :rows, :columns] = band(rows, columns, right=0)
+        visible[1, b, 0, :rows, :columns] &= chunks(rows, columns, 3)
+    shaped = lambda x, side: x if side in padded else x.flatten(0, 1)
+    inputs = shaped(q, "q"), shaped(k, "k"), shaped(v, "k")
+    cu = None if "q" in padded else bounds(0, 5, 10), None if "k" in padded else bounds(0, 8, 16)
+    used = bounds(3, 5), bounds(7, 4)
+    out = fa3.flash_attn_varlen_func(*inputs, *cu, 5, 8, *used, causal=True, attention_chunk=3)
+    assert_agree(out, shaped(formula(q, k, v, visible[1])[0], "q"), tensors)
+
+    expected, expected_lse = formula(q, k, v, visible[0])
+    with torch.no_grad():
+        rows = dict(zip(("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"), cu + used, strict=True))
+        buffer = torch.empty_like(inputs[0])
+        out, lse, _, _ = fa3._flash_attn_forward(*inputs, out_=buffer, **rows, causal=True)
+        dout, gradients = torch.randn_like(out), [torch.empty_like(x) for x in inputs]
+        fa3._flash_attn_backward(dout, *inputs, out, lse, *cu, *used, 5, 8, *gradients, None, True)
+    assert out is buffer
+    assert_close(lse, expected_lse if "q" in padded else expected_lse.transpose(0, 1).flatten(1))
+    wanted = torch.autograd.grad(shaped(expected, "q"), tensors, dout)
+    assert_close([g.view(x.shape) for g, x in zip(gradients, tensors, strict=True)], list(wanted))
+
+
+def test_combine_takes_lses_with_the_heads_last():
+    q, k, v = leaves((2, 5, 3, 8), (2, 8, 3, 8), (2, 8, 3, 8))
+    outs, lses = zip(*(formula(q, *kv) for kv in zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)), strict=True)
+    out, lse = fa3.flash_attn_combine(torch.stack(outs), torch.stack(lses).mT, out_dtype=torch.float32)
+    expected, expected_lse = formula(q, k, v)
+    assert_close((out, lse), (expected.float(), expected_lse.mT))
+
+
+def test_what_cannot_be_honoured_raises():
+    x = torch.zeros(1, 4, 4, 8)
+    with pytest.raises(NotImplementedError, match="k_descale is given"):
+        fa3.flash_attn_func(x, x, x, k_descale=torch.ones(1, 4))
+    with pytest.raises(NotImplementedError, match="q is torch.float8_e4m3fn"):
+        fa3.flash_attn_func(*[x.to(torch.float8_e4m3fn)] * 3)
+    with pytest.raises(NotImplementedError, match="qv is given"):
+        fa3.flash_attn_with_kvcache(x, x, x, qv=x)
+    with pytest.raises(ValueError, match="num_heads_q is 3"):
+        fa3.flash_attn_qkvpacked_func(x, num_heads_q=3)

@@ -1,0 +1,80 @@
+"""FlexAttention's calls."""
+
+import pytest
+import torch
+from peer_support import assert_agree, compiled, formula, leaves
+from torch.nn.attention import flex_attention as theirs
+from torch.testing import assert_close
+
+from foveal.compat.flex_attention import AuxRequest, and_masks, create_block_mask, flex_attention, or_masks
+
+IDS = torch.tensor([[0] * 4 + [1] * 6, [0] * 7 + [1] * 3])
+causal = lambda b, h, i, j: j <= i
+documents = lambda b, h, i, j: IDS[b, i] == IDS[b, j]
+MASK = or_masks(and_masks(causal, documents), lambda b, h, i, j: j == h)
+
+
+def by_formula(q, k, v, visible, bias=0.0):
+    out, lse = formula(*(x.transpose(1, 2) for x in (q, k, v)), visible, bias)
+    return out.transpose(1, 2), lse
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("maker", ["ours", "torch's", "ours, inside"])
+def test_masks_and_score_functions(maker, compiles):
+    q, k, v, table = tensors = leaves((2, 4, 10, 8), (1, 2, 10, 8), (1, 2, 10, 6), (4, 10))
+    create = theirs.create_block_mask if maker == "torch's" else create_block_mask
+    outer = create(MASK, 2, 4, 10, 10, "cpu", BLOCK_SIZE=4)
+
+    def call(q, k, v, table):
+        mask = create_block_mask(MASK, 2, 4, 10, 10, "cpu") if "inside" in maker else outer
+        options = {"enable_gqa": True, "kernel_options": {"BLOCK_M": 64}, "return_aux": AuxRequest(lse=True)}
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + table[h, j], mask, **options)
+
+    out, aux = (compiled(call) if compiles else call)(*tensors)
+    visible = theirs.create_mask(MASK, 2, 4, 10, 10, "cpu")
+    expected, lse = by_formula(q, k.expand(2, -1, -1, -1), v.expand(2, -1, -1, -1), visible, table[:, None])
+    assert_agree(out, expected, tensors)
+    assert_close(aux.lse, lse)
+    assert aux.max_scores is None
+
+
+def test_listed_blocks_count_as_in_torchs_kernels():
+    """Unlisted blocks are hidden, and full ones are seen, whatever the function says."""
+    q, k, v = tensors = leaves(*[(1, 1, 8, 8)] * 3)
+    ints = lambda *rows: torch.tensor([[rows]], dtype=torch.int32)
+    lists = ints(1, 1), ints([0, 1], [1, 0]), ints(1, 0), ints([1, 0], [0, 1])
+    mask = theirs.BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=4, mask_mod=causal)
+    visible = torch.ones(8, 8).tril().bool()
+    visible[:4, 4:], visible[4:, :4] = True, False
+    assert_agree(flex_attention(q, k, v, block_mask=mask), by_formula(q, k, v, visible)[0], tensors)
+
+
+def test_our_block_mask_answers_as_torchs_does():
+    ours, stock = (
+        f(causal, None, None, 12, 12, "cpu", 4) for f in (create_block_mask, theirs.create_block_mask)
+    )
+    assert isinstance(ours, theirs.BlockMask) and ours.to("cpu").shape == stock.shape
+    assert ours.sparsity() == stock.sparsity() and torch.equal(ours.to_dense(), stock.to_dense())
+    q, k, v = leaves(*[(1, 2, 12, 8)] * 3)
+    last_rows = ours[:, :, 2]
+    last_rows.mask_mod, last_rows.seq_lengths = lambda b, h, i, j: j <= i + 8, (4, 12)
+    out, lse = flex_attention(q, k, v, block_mask=ours, return_lse=True)
+    found = flex_attention(q[:, :, 8:], k, v, block_mask=last_rows, return_lse=True)
+    assert_close(found, (out[:, :, 8:], lse[:, :, 8:]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"enable_gqa": False}, ValueError, "pass enable_gqa=True"),
+        ({"block_mask": create_block_mask(causal, 1, 1, 5, 4)}, ValueError, "is for 5 queries"),
+        ({"block_mask": create_block_mask(causal, 1, 2, 4, 4)}, ValueError, "and 2 heads"),
+        ({"block_mask": causal}, TypeError, "make it with create_block_mask"),
+        ({"return_aux": AuxRequest(max_scores=True)}, NotImplementedError, "max_scores"),
+        ({"return_aux": AuxRequest(), "return_lse": True}, ValueError, "both given"),
+    ],
+)
+def test_mistakes_raise(arguments, error, words):
+    with pytest.raises(error, match=words):
+        flex_attention(*leaves((1, 4, 4, 8), (1, 2, 4, 8), (1, 2, 4, 8)), **{"enable_gqa": True} | arguments)
