@@ -61,12 +61,13 @@ def test_a_streamed_bias_gives_the_same_bits_under_load(backend, dim):
 
 def test_every_head_size_and_length_has_tiles_that_fit():
     dims = [(dim, dim) for dim in range(8, 257, 8)] + [(8, 256), (256, 8), (192, 128), (40, 136)]
-    for (dim, dim_v), (seq_q, seq_kv), heavy in itertools.product(
-        dims, [(1, 40), (40, 380), (200, 200), (2000, 100), (2000, 2000)], [False, True]
+    for (dim, dim_v), (seq_q, seq_kv), heavy, deterministic in itertools.product(
+        dims, [(1, 40), (40, 380), (200, 200), (2000, 100), (2000, 2000)], [False, True], [False, True]
     ):
         shapes = [(4, seq_q, 8, dim), (4, seq_kv, 8, dim), (4, seq_kv, 8, dim_v), (1, 8, seq_q, seq_kv)]
         q, k, v, bias = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
         options = {"bias": bias, "softcap": 30.0, "dropout": 0.1, "seed": 1} if heavy else {}
+        options["deterministic"] = deterministic
 
         def train(q=q, k=k, v=v, bias=bias, options=options):
             out = foveal.attention(q, k, v, **options)
@@ -75,3 +76,46 @@ def test_every_head_size_and_length_has_tiles_that_fit():
         names = [kernel.name for kernel in _cache.sources(train)]
         assert any("sm90_forward" in name for name in names), (dim, dim_v, seq_q, seq_kv, heavy)
         assert any("sm90_backward" in name for name in names), (dim, dim_v, seq_q, seq_kv, heavy)
+
+
+def _many_lines(backend):
+    """A batch that gives every block several lines, so that the backward kernel looks after dQ's sums."""
+    return 60 if backend.name == "cuda" else 3
+
+
+@pytest.mark.parametrize(
+    ("dim", "dim_v", "options"),
+    [
+        pytest.param(128, 128, {}, marks=pytest.mark.smoke),
+        (168, 64, {"causal": True}),
+        (72, 72, {"window": (70, 0), "dropout": 0.2, "seed": 1}),
+    ],
+)
+def test_dq_is_zeroed_and_rounded_beside_the_products(backend, dim, dim_v, options):
+    q, k, v = backend.qkv(_many_lines(backend), 150, 300, heads=8, kv_heads=4, dim=dim, dim_v=dim_v)
+    check(q, k, v, **options)
+
+
+def test_dq_is_zeroed_and_rounded_for_packed_sequences(backend):
+    lengths = torch.tensor([3, 97, 0, 290, 110] * _many_lines(backend))
+    boundaries = lengths.cumsum(0).to(backend.device)
+    q, k, v = (x[0] for x in backend.qkv(1, int(lengths.sum()) + 20, heads=3, dim=40))
+    check(q, k, v, cu_seqlens_q=boundaries, causal=True)
+
+
+def test_dq_is_whole_under_load(backend):
+    """A tile that is zeroed late or rounded early shows only now and then."""
+    backend.only_on("cuda")
+    q, k, v = (torch.randn(16, 1024, 16, 128, dtype=torch.bfloat16, device="cuda") for _ in range(3))
+    gradient = torch.randn_like(q)
+    for causal in (False, True):
+        expected = run(q, k, v, upstream=[gradient], causal=causal, deterministic=True)["q"].float()
+        for _ in range(30):
+            found = run(q, k, v, upstream=[gradient], causal=causal)["q"].float()
+            assert ((found - expected).norm(dim=-1) <= 0.02 * expected.norm(dim=-1) + 1e-3).all()
+
+
+def test_a_precise_call_follows_maxima_that_grow_past_its_parked_sums(backend):
+    q, k, v = backend.qkv(1, 40, 2500)
+    k[:, 1500:] *= 4
+    check(q, k, v, precise=True)

@@ -2,7 +2,8 @@
 
 Each line of the candidates file is `cases pass member=value,value ...`. The cases are `foveal bench`'s names,
 groups or patterns, joined by commas; the pass is `forward` or `backward`; the members are those of its config
-in kernels/sm90/config.hpp. Every combination of values is checked, and timed beside the planner's own choice.
+in kernels/sm90/config.hpp, or `deterministic`. Every combination of values is checked, and timed beside the
+planner's own choice.
 """
 
 import argparse
@@ -30,6 +31,7 @@ Sweep = tuple[Case, str, list[Choice]]
 _BENCH_PASS = {"forward": "fwd", "backward": "train"}
 _HANG_SECONDS = 20
 _WRONG = 0.02  # a relative error far beyond rounding
+torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def read_sweeps(path: Path) -> list[Sweep]:
@@ -50,9 +52,11 @@ def read_sweeps(path: Path) -> list[Sweep]:
 @contextmanager
 def chosen(which: str, choice: Choice) -> Iterator[None]:
     _core.runtime.override_tiles({f"{which}.{name}": value for name, value in choice})
+    torch.use_deterministic_algorithms(("deterministic", 1) in choice)
     try:
         yield
     finally:
+        torch.use_deterministic_algorithms(False)
         _core.runtime.override_tiles({})
 
 
@@ -111,12 +115,11 @@ def run(sweeps: list[Sweep], position: Any, seconds: float) -> None:
         inputs.seed = 1
         contender = foveal_contender(inputs)
         reference = Reference(inputs, which == "backward")
-        errors = {}
+        errors, calls = {}, {}
         for choice in choices:
             with chosen(which, choice):
                 errors[label(choice)] = reference.errors(contender.results(_BENCH_PASS[which]))
-        step = one_pass(contender, which)
-        calls = {label(choice): Timed(step, partial(chosen, which, choice)) for choice in choices}
+                calls[label(choice)] = Timed(one_pass(contender, which), partial(chosen, which, choice))
         timings = time_interleaved(calls, "cuda", seconds) if calls else {}
         for name, timing in sorted(timings.items(), key=lambda pair: pair[1].gpu_us or 0):
             wrong = {result: error for result, error in errors[name].items() if not error < _WRONG}

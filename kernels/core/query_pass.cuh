@@ -15,10 +15,10 @@ struct QueryTile {
   int valid_rows;  // of those, within its length
   i64 number;      // in QueryTiles
 
-  FOVEAL_INLINE QueryTile(const QueryPassParams& params, int index) {
-    const Problem& problem = params.problem;
-    WorkItem item{};
-    params.schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_q, problem.seq_q, TileQ, item);
+  FOVEAL_INLINE QueryTile(const QueryPassParams& params, int index)
+      : QueryTile(params.problem, params.tiles, item_at(params, index)) {}
+
+  FOVEAL_INLINE QueryTile(const Problem& problem, const QueryTiles& tiles, const WorkItem& item) {
     const Sequence sequence = sequence_of<V.ragged>(problem, item.batch);
     const int query = item.tile * TileQ;
     batch = batch_index<V>(problem, item.batch);
@@ -26,13 +26,21 @@ struct QueryTile {
     first_row = sequence.q_first + query;
     rows = lesser(sequence.q_rows - query, TileQ);
     valid_rows = lesser(sequence.q_len - query, TileQ);
-    number = params.tiles.first(problem, V.ragged && problem.packed(), sequence, item.batch, head, TileQ) +
-             item.tile;
+    number =
+        tiles.first(problem, V.ragged && problem.packed(), sequence, item.batch, head, TileQ) + item.tile;
   }
 
   template <class T>
   FOVEAL_INLINE T* row(const View& view, int n) const {
     return view.matrix<T>(batch, head) + (first_row + n) * view.row_stride;
+  }
+
+ private:
+  static FOVEAL_INLINE WorkItem item_at(const QueryPassParams& params, int index) {
+    const Problem& problem = params.problem;
+    WorkItem item{};
+    params.schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_q, problem.seq_q, TileQ, item);
+    return item;
   }
 };
 
@@ -103,7 +111,8 @@ FOVEAL_INLINE void prepare_queries(const QueryPassParams& params, ClearSums clea
   ptx::let_next_kernel_start();
   const Problem& problem = params.problem;
   const int thread = ptx::thread_index();
-  if (ptx::block_index() == 0 && thread < kBackwardCounters) ptx::store(params.counters + thread, 0);
+  const i64 counter = i64{ptx::block_index()} * kQueryPassThreads + thread;
+  if (counter < params.counter_count) ptx::store(params.counters + counter, 0);
   // Last tile first: the forward pass has just left it in L2, and the next kernel starts at the other end.
   const QueryTile<TileQ, V> tile(params, ptx::block_count() - 1 - ptx::block_index());
   if (tile.rows <= 0) return;
@@ -136,7 +145,7 @@ FOVEAL_INLINE void prepare_queries(const QueryPassParams& params, ClearSums clea
     const float upstream = weighted ? -delta : dlse;
     const float sum =
         warp_sum(lse != -ptx::infinity() ? upstream * ptx::exp2((sink - lse - residual) * kLog2E) : 0.0F);
-    if (lane_index() == 0) ptx::add(params.gradients.sinks.matrix<float>(tile.batch, tile.head), sum);
+    if (lane_index() == 0) add_small(params.gradients.sinks.matrix<SmallSum<V>>(tile.batch, tile.head), sum);
   }
 }
 

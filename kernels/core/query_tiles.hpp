@@ -29,6 +29,9 @@ struct QueryTiles {
   }
 };
 
+constexpr int kBackwardCounters = 3 + kMaxBiases;  // one for the schedule of each kernel
+constexpr int kQueryPassThreads = 256;
+
 // For the passes over query tiles before and after the main backward kernel.
 struct QueryPassParams {
   Problem problem;
@@ -36,10 +39,10 @@ struct QueryPassParams {
   Factors factors;
   Schedule schedule;
   QueryTiles tiles;
-  int* counters;  // of the main kernels' schedules, to be zeroed
+  int* counters;  // of the later kernels, to be zeroed; there are far fewer than threads
+  i64 counter_count = kBackwardCounters;
+  // If the main kernel zeroes dQ's sums itself: for each tile, whether it has rounded them too.
+  const int* finished = nullptr;
 };
-
-constexpr int kBackwardCounters = 2 + kMaxBiases;
-constexpr int kQueryPassThreads = 256;
 
 }  // namespace foveal

@@ -9,6 +9,13 @@ struct WorkItem {
   int batch, head;
   int tile;  // within the sequence
   int line;  // the same, or its slot in a packed call
+
+  // Finds the sequence that the slot belongs to.
+  FOVEAL_INLINE void unpack(const View& boundaries, int sequences, int total, int size) {
+    const PackedTile found = packed_tile(boundaries, sequences, total, size, line);
+    batch = found.batch;
+    tile = found.tile;
+  }
 };
 
 // A unit is one head of one sequence, or of all sequences if they are packed. Units come in sections that
@@ -27,18 +34,21 @@ struct Schedule {
   template <bool Ragged>
   FOVEAL_INLINE bool find(int index, const Problem& problem, const View& boundaries, int total, int tile,
                           WorkItem& item) const {
-    const int within = section_items.remainder(index);
-    const int unit = section_items.quotient(index) * section_units.value + section_units.remainder(within);
-    const int rank = section_units.quotient(within);
-    item.tile = item.line = last_line_first ? lines - 1 - rank : rank;
-    item.batch = batch_first ? inner.remainder(unit) : inner.quotient(unit);
-    item.head = batch_first ? inner.quotient(unit) : inner.remainder(unit);
-    if (Ragged && problem.packed()) {
-      const PackedTile found = packed_tile(boundaries, problem.batch, total, tile, item.line);
-      item.batch = found.batch;
-      item.tile = found.tile;
-    }
+    const int unit = unit_of(index);
+    const int rank = section_units.quotient(section_items.remainder(index));
+    item = item_of(unit, last_line_first ? lines - 1 - rank : rank);
+    if (Ragged && problem.packed()) item.unpack(boundaries, problem.batch, total, tile);
     return unit < units;
+  }
+
+  FOVEAL_INLINE int unit_of(int index) const {
+    return section_items.quotient(index) * section_units.value +
+           section_units.remainder(section_items.remainder(index));
+  }
+  // Still to be unpacked, in a packed call.
+  FOVEAL_INLINE WorkItem item_of(int unit, int line) const {
+    return {batch_first ? inner.remainder(unit) : inner.quotient(unit),
+            batch_first ? inner.quotient(unit) : inner.remainder(unit), line, line};
   }
 };
 

@@ -8,6 +8,7 @@
 #include "core/functions.hpp"
 #include "core/sequence.hpp"
 #include "core/variant.hpp"
+#include "masks/sums.cuh"
 
 namespace foveal {
 
@@ -21,6 +22,21 @@ FOVEAL_INLINE BatchIndex batch_index(const Problem& problem, int batch) {
 template <Variant V, int Columns>
 using StreamedBias =
     PackedFragment<ElementOf<V.streams_bias() ? V.bias[V.streamed_bias].type : V.element>, Columns>;
+
+// An element of the gradient of sinks, of slopes, or of a bias that all queries share.
+template <bool Exact>
+struct SmallSumOf {
+  using Type = float;
+};
+template <>
+struct SmallSumOf<true> {
+  using Type = ExactSum<float>;
+};
+template <Variant V>
+using SmallSum = typename SmallSumOf<V.exact_sums>::Type;
+
+FOVEAL_INLINE void add_small(float* sum, float term) { ptx::add(sum, term); }
+FOVEAL_INLINE void add_small(ExactSum<float>* sum, float term) { add_exactly(sum, term); }
 
 // What the backward pass must remember of `apply`. A variant that does not use a member never holds it.
 template <int Columns>
@@ -135,7 +151,7 @@ class ScoreHooks {
       for (int e = 0; e < kSize; ++e) sum -= ds[e] * distance(e);
       sum = warp_sum(sum);
       if (lane_index() == 0)
-        ptx::add(gradients.alibi_slopes.template matrix<float>(batch_index(), head_), sum);
+        add_small(gradients.alibi_slopes.template matrix<SmallSum<V>>(batch_index(), head_), sum);
     }
     if constexpr (V.softcap) {
       FOVEAL_UNROLL
@@ -243,10 +259,10 @@ class ScoreHooks {
     float sums[2] = {0, 0};
     FOVEAL_UNROLL
     for (int e = 0; e < kSize; ++e) sums[half_of(e)] += ds[e];
-    visit<float, false, false>(view, [&](int e, float* at, bool inside) FOVEAL_LAMBDA {
+    visit<SmallSum<V>, false, false>(view, [&](int e, SmallSum<V>* at, bool inside) FOVEAL_LAMBDA {
       if (column_of(e) != 0) return;
       const float sum = row_sum(sums[half_of(e)]);
-      if (inside && lane_column() == 0) ptx::add(at, sum);
+      if (inside && lane_column() == 0) add_small(at, sum);
     });
   }
 

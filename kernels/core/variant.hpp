@@ -39,6 +39,7 @@ struct Variant {
   bool dropout = false;
   bool dropout_straddles = false;  // the key offset is no multiple of a keep word
   bool out_residual = false;
+  bool exact_sums = false;  // small gradients are summed so that their order does not matter
   u8 biases = 0;
   u8 streamed_bias = kMaxBiases;  // the one that comes through shared memory, if below `biases`
   BiasKind bias[kMaxBiases];

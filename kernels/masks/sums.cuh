@@ -9,9 +9,8 @@
 
 namespace foveal {
 
-// Not inlined: it is long, and an unrolled tile calls it for every score.
 template <class Real>
-__device__ __noinline__ void add_exactly(ExactSum<Real>* sum, Real term) {
+FOVEAL_INLINE void add_exactly(ExactSum<Real>* sum, Real term) {
   using Sum = ExactSum<Real>;
   if (term - term != 0) {
     ptx::atomic_add<u64>(&sum->not_finite, 1);
@@ -28,6 +27,12 @@ __device__ __noinline__ void add_exactly(ExactSum<Real>* sum, Real term) {
   }
 }
 
+// Not inlined: it is long, and an unrolled tile calls it for every score.
+template <class Real>
+__device__ __noinline__ void call_add_exactly(ExactSum<Real>* sum, Real term) {
+  add_exactly(sum, term);
+}
+
 FOVEAL_INLINE void add_term(float* sum, float term) {
   if (term != 0) ptx::add(sum, term);
 }
@@ -36,7 +41,7 @@ FOVEAL_INLINE void add_term(double* sum, double term) {
 }
 template <class Real>
 FOVEAL_INLINE void add_term(ExactSum<Real>* sum, Real term) {
-  if (term != 0) add_exactly(sum, term);
+  if (term != 0) call_add_exactly(sum, term);
 }
 
 // All lanes of a warp name the same sum.

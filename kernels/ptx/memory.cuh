@@ -87,7 +87,12 @@ FOVEAL_INLINE void add(Floats4* pointer, Floats4 v) {
                : "memory");
 }
 
-// Flags between blocks (sm_70).
+// Flags between blocks (sm_70). Acquiring empties L1, so a loop polls with `peek`.
+FOVEAL_INLINE int peek(const int* pointer) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(pointer) : "memory");
+  return value;
+}
 FOVEAL_INLINE int load_acquire(const int* pointer) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(pointer) : "memory");
@@ -115,6 +120,12 @@ FOVEAL_INLINE Words4 load_matrices(u32 row_address) {
                  : "memory");
   }
   return m;
+}
+
+// Of one such matrix, in registers.
+FOVEAL_INLINE u32 transpose_matrix(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
 }
 
 // The reverse of load_matrices (sm_90).

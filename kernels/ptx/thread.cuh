@@ -82,6 +82,6 @@ FOVEAL_INLINE void let_next_kernel_start() {
 }
 
 // In the body of a loop that polls global memory.
-FOVEAL_INLINE void pause() { asm volatile("nanosleep.u32 32;"); }
+FOVEAL_INLINE void pause() { asm volatile("nanosleep.u32 200;"); }
 
 }  // namespace foveal::ptx

@@ -164,9 +164,9 @@ class BackwardConsumer : BackwardBlock<C, V> {
       } else if constexpr (C.dq_route == kDqDirect) {
         const View& dq = params.gradients.q;
         const int query = late_tile_ * kTileQ;
-        pieces[round].store(dq.matrix<T>(batch_index<V>(params.common.problem, work.batch), work.head) +
-                                query * dq.row_stride,
-                            dq.row_stride, work.sequence.q_rows - query, params.common.factors.scale,
+        T* const matrix = dq.matrix<T>(batch_index<V>(params.common.problem, work.batch), work.head);
+        pieces[round].store({matrix + query * dq.row_stride, dq.row_stride,
+                             lesser(work.sequence.q_rows - query, kTileQ), params.common.factors.scale},
                             piece(round), warp_);
       }
     }

@@ -1,12 +1,13 @@
 // The buffers of the backward kernel, and the producer warpgroup that fills and drains them.
 //
 // Warp 0 finds the work and starts every load. Warp 1 stores dS where it is a bias's gradient. Warps 2 and
-// 3 draw dropout's bits, which travel with Q.
+// 3 draw dropout's bits, which travel with Q. Those that are spare look after dQ's sums.
 #pragma once
 
 #include "core/keep_bits.cuh"
 #include "core/scores.cuh"
 #include "core/walk.cuh"
+#include "sm90/dq_upkeep.cuh"
 #include "sm90/tile.cuh"
 
 namespace foveal::sm90 {
@@ -20,12 +21,14 @@ struct BackwardBlock {
   static constexpr bool kStoresDs = V.streamed_gradient() >= 0;
   static constexpr int kStatBytes = stat_planes(V) * kTileQ * 4;
   static constexpr int kDropoutWarps = V.dropout ? 2 : 0;
+  static constexpr int kZeroingWarps = C.dq_upkeep != kNoUpkeep ? 1 : 0;
 
   // The query tiles of one head that see a tile of keys. The heads of a group follow each other.
   struct alignas(16) Work {
     Walk<V.mapped> walk;
     int first_key;
     int batch, head;
+    int index;  // in the schedule
     bool live, opens_group, closes_group;
     i64 first_tile;  // in QueryTiles
     Words2 stream;
@@ -50,8 +53,8 @@ struct BackwardBlock {
   FOVEAL_INLINE void initialise() const {
     constexpr int kWarps = 4 * C.team.consumers;
     constexpr int kDqWarps = C.dq_route == kNoDq ? 0 : lesser(4 * C.dq_pieces(), kWarps);
-    works.initialise(1, kWarps + kDropoutWarps + int{kStoresDs});
-    kv.initialise(1, kWarps);
+    works.initialise(1, kWarps + kDropoutWarps + int{kStoresDs} + kZeroingWarps);
+    kv.initialise(1 + kZeroingWarps, kWarps);
     q.initialise(1 + kDropoutWarps, kWarps);
     dout.initialise(1, kWarps);
     bias.initialise(1, kWarps);
@@ -66,12 +69,17 @@ struct BackwardBlock {
   }
 
   FOVEAL_INLINE void produce(int warp) {
+    constexpr Range kSpare = spare_warps(V);
     if (warp == 0) {
       load_all();
-    } else if (warp == 1) {
+    } else if (warp < kSpare.begin) {
       if constexpr (kStoresDs) store_ds();
-    } else {
+    } else if (warp >= kSpare.end) {
       if constexpr (V.dropout) draw_keep_bits();
+    } else if (warp == kSpare.begin) {
+      if constexpr (C.dq_upkeep != kNoUpkeep) zero_sums();
+    } else if constexpr (C.dq_upkeep == kZeroesAndFinishes) {
+      finish_summed_tiles<C, V>(params, kSpare.end - 1 - warp, kSpare.end - 1 - kSpare.begin);
     }
   }
 
@@ -83,18 +91,21 @@ struct BackwardBlock {
       WorkItem item{};
       if (schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_kv, problem.seq_kv, kTileKv,
                                   item)) {
-        load_line(item);
+        load_line(item, index);
       }
     }
     works.publish({});
   }
 
-  FOVEAL_INLINE void load_line(const WorkItem& item) {
+  FOVEAL_INLINE void load_line(const WorkItem& item, int index) {
     const CommonParams& common = params.common;
     const Problem& problem = common.problem;
     const Sequence sequence = sequence_of<V.ragged>(problem, item.batch);
     const int key = item.tile * kTileKv;
-    if (key >= sequence.kv_rows) return;
+    if (V.ragged && key >= sequence.kv_rows) {
+      if constexpr (C.dq_upkeep == kZeroesAndFinishes) report_line(params, index);
+      return;
+    }
     const BatchIndex batch = batch_index<V>(problem, item.batch);
     // With no float32 sum to start from zero, every row of dQ must come from here.
     const Range queries =
@@ -106,8 +117,8 @@ struct BackwardBlock {
       const i64 first_tile =
           params.tiles.first(problem, V.ragged && problem.packed(), sequence, item.batch, head, kTileQ);
       const Words2 stream = V.dropout ? stream_of(problem, item.batch, head) : Words2{};
-      works.publish({walk, key, item.batch, head, true, member == 0, member + 1 == group, first_tile, stream,
-                     sequence});
+      works.publish({walk, key, item.batch, head, index, true, member == 0, member + 1 == group, first_tile,
+                     stream, sequence});
       if (member == 0) load_keys(batch, item.head, sequence.kv_first + key);
       for (; !walk.done(); walk.next()) {
         const int query = walk.tile * kTileQ;
@@ -147,6 +158,28 @@ struct BackwardBlock {
       ptx::load_bytes(stats(), params.tiles.stats + tile * (kStatBytes / 4), kStatBytes, barrier);
     }
     q.advance();
+  }
+
+  // A line's keys count as loaded only once its sums are zero.
+  FOVEAL_INLINE void zero_sums() {
+    SumZeroer<C> zeroer(params);
+    int before = -1;
+    works.for_each([&](const Work& work) FOVEAL_LAMBDA {
+      if (!ptx::any(work.opens_group)) return;
+      const int index = ptx::uniform(work.index);
+      zeroer.await_unit_of(index);
+      kv.wait_empty();
+      kv.fill();
+      kv.advance();
+      if constexpr (C.dq_upkeep == kZeroesAndFinishes) {
+        static_assert(C.kv_stages <= 2);
+        if constexpr (C.kv_stages == 2) kv.wait_empty();  // the line before has left its buffer
+        if (before >= 0) report_line(params, before);
+        before = index;
+      }
+      zeroer.run_ahead_of(index);
+    });
+    zeroer.close();
   }
 
   FOVEAL_INLINE void store_ds() {

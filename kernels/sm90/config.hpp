@@ -48,16 +48,18 @@ struct ForwardConfig {
   int q_stages = 1, k_stages = 2, v_stages = 2, bias_stages = 2;
   int guesses = 0;     // that row maxima stay put, which keeps K in use for longer
   int stages_out = 1;  // the output leaves through shared memory and the copy engine
+  int holds_dout = 0;  // beside Q: the kernel that makes dQ alone walks as the forward one does
 
   FOVEAL_INLINE constexpr int tile_q() const { return team.consumers * kGroupRows; }
 };
 
 struct ForwardLayout {
-  int q, k, v, bias, out, control, bytes;
+  int q, dout, k, v, bias, out, control, bytes;
 
   FOVEAL_INLINE constexpr ForwardLayout(const ForwardConfig& c, const Variant& variant)
       : q(0),
-        k(q + c.q_stages * tile_bytes(c.tile_q(), c.dim)),
+        dout(q + c.q_stages * tile_bytes(c.tile_q(), c.dim)),
+        k(dout + c.holds_dout * c.q_stages * tile_bytes(c.tile_q(), c.dim_v)),
         v(k + c.k_stages * tile_bytes(c.tile_kv, c.dim)),
         bias(v + c.v_stages * tile_bytes(c.tile_kv, c.dim_v)),
         out(bias + (variant.streams_bias() ? c.bias_stages * tile_bytes(c.tile_q(), c.tile_kv) : 0)),
@@ -72,6 +74,9 @@ enum DqRoute : int {
   kDqSummed   // added to float32 sums
 };
 
+// What the backward kernel's spare warps do for those sums, in place of the passes before and after it.
+enum DqUpkeep : int { kNoUpkeep, kZeroes, kZeroesAndFinishes };
+
 struct BackwardConfig {
   Team team;
   int dim = 0, dim_v = 0;
@@ -79,6 +84,7 @@ struct BackwardConfig {
   int key_blocks = 1;  // of 64 keys, for each consumer
   int kv_stages = 1, q_stages = 2, dout_stages = 2, bias_stages = 2, ds_stages = 2;
   int dq_route = kDqSummed;
+  int dq_upkeep = kNoUpkeep;
   int dq_transposed = 0;  // dQ^T = K^T dS^T, which frees tile_q from being a multiple of 64
   int dq_splits = 1;      // pieces along the width of that product
   int early_stats = 0;    // blocks of 16 LSEs that are read before the products crowd shared memory
@@ -96,6 +102,11 @@ struct BackwardConfig {
   FOVEAL_INLINE constexpr int dq_tile_floats() const { return dq_pieces() * dq_piece_floats(); }
   FOVEAL_INLINE constexpr bool sums_dq() const { return dq_route == kDqSummed; }
 };
+
+// The producer's warps: 0 loads, 1 stores dS if that is a bias's gradient, 2 and 3 draw any dropout bits.
+FOVEAL_INLINE constexpr Range spare_warps(const Variant& variant) {
+  return {variant.streamed_gradient() >= 0 ? 2 : 1, variant.dropout ? 2 : 4};
+}
 
 struct BackwardLayout {
   int k, v, q, dout, bias, ds, stats, keep, control, bytes;

@@ -12,6 +12,19 @@ template <BackwardConfig C, class T>
 struct DqPiece {
   static constexpr int kWidth = C.dq_width();
 
+  // A tile's rows in dQ.
+  struct Rows {
+    T* first;
+    i64 stride;
+    int rows;
+    float scale;
+
+    template <class Tile>
+    static FOVEAL_INLINE Rows of(const Tile& tile, const View& dq, float scale) {
+      return {tile.template row<T>(dq, 0), dq.row_stride, tile.rows, scale};
+    }
+  };
+
   Fragment<kWidth> values;
 
   static FOVEAL_INLINE int first_row(int piece) { return piece / C.dq_splits * kGroupRows; }
@@ -41,34 +54,60 @@ struct DqPiece {
       ptx::add(reinterpret_cast<Floats4*>(sums) + 32 * n + lane_index(), four(n));
   }
 
-  FOVEAL_INLINE void load(const float* sums) {
-    FOVEAL_UNROLL
-    for (int n = 0; n < kWidth / 8; ++n) {
-      const Floats4 loaded = ptx::load(reinterpret_cast<const Floats4*>(sums) + 32 * n + lane_index());
-      values[4 * n] = loaded.x;
-      values[4 * n + 1] = loaded.y;
-      values[4 * n + 2] = loaded.z;
-      values[4 * n + 3] = loaded.w;
-    }
+  FOVEAL_INLINE void store(const Rows& dq, int piece, int warp) const {
+    store(values, dq, first_row(piece) + 16 * warp, first_column(piece));
   }
 
-  FOVEAL_INLINE PackedFragment<T, kWidth> rounded(float scale) const {
-    PackedFragment<T, kWidth> packed;
-    packed.pack(values, scale, scale);
-    return packed;
-  }
-
-  // As the result, for a tile of `rows` rows that starts at `tile`.
-  FOVEAL_INLINE void store(T* tile, i64 row_stride, int rows, float scale, int piece, int warp) const {
-    static_assert(C.dq_transposed == 0);
+  // From a warp's sums to dQ, with `Step` columns in flight at a time.
+  template <int Step>
+  static FOVEAL_INLINE void finish(const float* sums, const Rows& dq, int piece, int warp) {
     const int row = first_row(piece) + 16 * warp;
-    store_rows(rounded(scale), tile + row * row_stride + first_column(piece), row_stride,
-               lesser(rows, C.tile_q) - row);
+    constexpr int kWhole = kWidth / Step * Step;
+    FOVEAL_NO_UNROLL
+    for (int column = 0; column < kWhole; column += Step)
+      store(load<Step>(sums, column), dq, row, first_column(piece) + column);
+    if constexpr (kWhole < kWidth)
+      store(load<kWidth - kWhole>(sums, kWhole), dq, row, first_column(piece) + kWhole);
   }
 
  private:
   FOVEAL_INLINE Floats4 four(int n) const {
     return {values[4 * n], values[4 * n + 1], values[4 * n + 2], values[4 * n + 3]};
+  }
+
+  template <int Columns>
+  static FOVEAL_INLINE Fragment<Columns> load(const float* sums, int column) {
+    Fragment<Columns> run;
+    FOVEAL_UNROLL
+    for (int n = 0; n < Columns / 8; ++n) {
+      const Floats4 loaded =
+          ptx::load_coherent(reinterpret_cast<const Floats4*>(sums) + 4 * column + lane_index() + 32 * n);
+      run[4 * n] = loaded.x;
+      run[4 * n + 1] = loaded.y;
+      run[4 * n + 2] = loaded.z;
+      run[4 * n + 3] = loaded.w;
+    }
+    return run;
+  }
+
+  // `row` and `column` are those of the product.
+  template <int Columns>
+  static FOVEAL_INLINE void store(const Fragment<Columns>& run, const Rows& dq, int row, int column) {
+    PackedFragment<T, Columns> packed;
+    packed.pack(run, dq.scale, dq.scale);
+    if constexpr (C.dq_transposed == 0) {
+      store_rows(packed, dq.first + row * dq.stride + column, dq.stride, dq.rows - row);
+    } else {
+      FOVEAL_UNROLL
+      for (int n = 0; n < Columns; n += 16) {
+        const auto turned = [&](int w) FOVEAL_LAMBDA {
+          return n / 4 + w < Columns / 4 ? ptx::transpose_matrix(packed.at[n / 4 + w]) : 0;
+        };
+        const PackedFragment<T, 16> block{{turned(0), turned(2), turned(1), turned(3)}};
+        store_rows(block, dq.first + (column + n) * dq.stride + row, dq.stride,
+                   lesser(dq.rows - column, Columns) - n, C.dim % 16 == 0 ? 16 : C.dim - row);
+      }
+    }
   }
 };
 

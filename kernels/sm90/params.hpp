@@ -32,12 +32,32 @@ struct ForwardParams {
   CommonParams common;
 };
 
+// How far the backward kernel has come with dQ's sums. Tiles are counted in the order of its units.
+struct DqProgress {
+  int* tickets = nullptr;   // tiles that some block has taken to zero
+  int* ending = nullptr;    // blocks that have run out of work
+  int* zeroed = nullptr;    // tiles, for each unit
+  int* summed = nullptr;    // lines, for each unit
+  int* finished = nullptr;  // whether it is in dQ, for each tile of QueryTiles
+  Divisor unit_tiles, head_tiles;
+  i64 item_tiles = 0;  // a unit's tiles for each of its lines, times 2^16, rounded up
+};
+
+struct DqParams {
+  TensorMap q, k, v, dout, bias;
+  CommonParams common;
+  View dq;
+  QueryTiles tiles;
+  Divisor stat_tile;
+};
+
 struct BackwardParams {
   TensorMap q, k, v, dout, bias, dbias;
   CommonParams common;
   Gradients gradients;
   MapSteps dbias_steps;
   QueryTiles tiles;
+  DqProgress progress;
 };
 
 struct BiasSumParams {

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "foveal/errors.hpp"
+#include "plan/score_function.hpp"
 #include "plan/source.hpp"
 
 namespace foveal::plan {
@@ -151,7 +152,29 @@ void Writebacks::sum_in_float32(Plan& plan, View& view, const Extents& extents) 
   if (view) redirect(view, take_view(plan, extents, Scalar::kF32, extents.columns, true), extents);
 }
 
+void Writebacks::sum_exactly(Plan& plan, View& gradient, const Extents& extents, bool doubles) {
+  WriteSumsParams write{
+      .gradient = gradient.data, .elements = 1, .axes = kMaxCapturedAxes, .type = gradient.type};
+  int axis = kMaxCapturedAxes;
+  const auto make_dense = [&](i64& stride, int extent) {
+    write.size[--axis] = extent;
+    write.stride[axis] = stride;
+    stride = extent > 1 ? write.elements : 0;
+    write.elements *= extent;
+  };
+  make_dense(gradient.column_stride != 0 ? gradient.column_stride : gradient.row_stride,
+             extents.rows * extents.columns);
+  make_dense(gradient.head_stride, extents.heads);
+  for (int n = 0; n < kMaxBatchAxes; ++n) make_dense(gradient.batch_stride[n], extents.batch[n]);
+  const std::size_t bytes = write.elements * (doubles ? sizeof(ExactSum<double>) : sizeof(ExactSum<float>));
+  write.sums = gradient.data = plan.workspace.take<u8>(static_cast<i64>(bytes));
+  plan.clears.push_back({gradient.data, bytes});
+  exact_sums_.emplace_back(write, doubles);
+}
+
 void Writebacks::add_to(Plan& plan) const {
+  for (const auto& [sums, doubles] : exact_sums_)
+    add_write_sums(plan, sums, doubles ? "foveal::ExactSum<double>" : "foveal::ExactSum<float>");
   for (const Copy& copy : copies_) add_copy(plan, copy.to, copy.from, copy.extents);
 }
 

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "masks/sums.hpp"
 #include "plan/plan.hpp"
 #include "support/params.hpp"
 
@@ -41,6 +42,8 @@ class Writebacks {
   void redirect(View& view, const View& stand_in, const Extents& extents);
   // Points a gradient at zeroed float32 sums.
   void sum_in_float32(Plan& plan, View& view, const Extents& extents);
+  // Points a gradient that has only one row, or only one column, at zeroed ExactSums.
+  void sum_exactly(Plan& plan, View& gradient, const Extents& extents, bool doubles);
   void add_to(Plan& plan) const;
 
  private:
@@ -49,6 +52,7 @@ class Writebacks {
     Extents extents;
   };
   std::vector<Copy> copies_;
+  std::vector<std::pair<WriteSumsParams, bool>> exact_sums_;
 };
 
 }  // namespace foveal::plan

@@ -8,6 +8,7 @@
 #include "plan/simt.hpp"
 #include "plan/sm90.hpp"
 #include "plan/source.hpp"
+#include "plan/variant.hpp"
 
 namespace foveal::plan {
 namespace {
@@ -27,7 +28,7 @@ const char* reason_for_simt(const Call& call, const DeviceFacts& device) {
   if (device.capability != 90) return "the fast kernels need compute capability 9.0";
   if (size_of(problem.q.type) != 2) return "the fast kernels take float16 and bfloat16 only";
   if (std::max(problem.dim, problem.dim_v) > kSm90MaxDim) return "the fast kernels take head sizes up to 256";
-  if (call.deterministic && call.gradients != nullptr) return "the fast backward pass is not deterministic";
+  if (call.deterministic && call.gradients != nullptr) return reason_sums_vary(call, true);
   return nullptr;
 }
 

@@ -39,11 +39,13 @@ class SimtPass {
     if (call_.functions != nullptr) params_.arguments = call_.functions->arguments(captured);
     bool walks_queries = gradients.q || gradients.alibi_slopes || captured != nullptr;
     for (View* small : {&gradients.alibi_slopes, &gradients.sinks}) {
-      if (*small) sum_exactly(*small, Extents::of(problem_, *small, problem_.heads, 1, 1));
+      if (*small)
+        writebacks_.sum_exactly(plan_, *small, Extents::of(problem_, *small, problem_.heads, 1, 1),
+                                is_double());
     }
     for (View& bias : gradients.bias) {
       if (!bias || !simt::is_summed(bias)) continue;
-      sum_exactly(bias, Extents::of_scores(problem_, bias));
+      writebacks_.sum_exactly(plan_, bias, Extents::of_scores(problem_, bias), is_double());
       walks_queries = true;
     }
 
@@ -61,9 +63,7 @@ class SimtPass {
                                       ceil_div(bias.rows, geometry_.tile()) *
                                       ceil_div(bias.columns, geometry_.tile()));
     }
-    for (const WriteSumsParams& sums : exact_sums_) {
-      add_write_sums(plan_, sums, is_double() ? "foveal::ExactSum<double>" : "foveal::ExactSum<float>");
-    }
+    writebacks_.add_to(plan_);
     add_captured_gradients(plan_, call_, captured);
   }
 
@@ -73,28 +73,6 @@ class SimtPass {
   int lines(int length) const {
     return problem_.packed() ? packed_slots(length, problem_.batch, geometry_.tile())
                              : ceil_div(length, geometry_.tile());
-  }
-
-  // Points a gradient that has only one row, or only one column, at dense exact sums.
-  void sum_exactly(View& gradient, const Extents& extents) {
-    WriteSumsParams write{
-        .gradient = gradient.data, .elements = 1, .axes = kMaxCapturedAxes, .type = gradient.type};
-    int axis = kMaxCapturedAxes;
-    const auto make_dense = [&](i64& stride, int extent) {
-      write.size[--axis] = extent;
-      write.stride[axis] = stride;
-      stride = extent > 1 ? write.elements : 0;
-      write.elements *= extent;
-    };
-    make_dense(gradient.column_stride != 0 ? gradient.column_stride : gradient.row_stride,
-               extents.rows * extents.columns);
-    make_dense(gradient.head_stride, extents.heads);
-    for (int n = 0; n < kMaxBatchAxes; ++n) make_dense(gradient.batch_stride[n], extents.batch[n]);
-    const std::size_t bytes =
-        write.elements * (is_double() ? sizeof(ExactSum<double>) : sizeof(ExactSum<float>));
-    write.sums = gradient.data = plan_.workspace.take<u8>(static_cast<i64>(bytes));
-    plan_.clears.push_back({gradient.data, bytes});
-    exact_sums_.push_back(write);
   }
 
   // A block for each tile of queries or keys, and each slice of a result's `columns`.
@@ -146,7 +124,7 @@ class SimtPass {
   const DeviceFacts& device_;
   simt::Geometry geometry_;
   simt::Params params_;
-  std::vector<WriteSumsParams> exact_sums_;
+  Writebacks writebacks_;
 };
 
 }  // namespace

@@ -16,6 +16,11 @@ struct KernelNames<sm90::ForwardConfig> {
   static constexpr auto kConfig = "sm90::ForwardConfig", kParams = "sm90::ForwardParams";
 };
 template <>
+struct KernelNames<DqConfig> {
+  static constexpr auto kHeader = "sm90/backward_dq.cuh", kFunction = "sm90::backward_dq";
+  static constexpr auto kConfig = "sm90::ForwardConfig", kParams = "sm90::DqParams";
+};
+template <>
 struct KernelNames<sm90::BackwardConfig> {
   static constexpr auto kHeader = "sm90/backward.cuh", kFunction = "sm90::backward";
   static constexpr auto kConfig = "sm90::BackwardConfig", kParams = "sm90::BackwardParams";
@@ -67,6 +72,19 @@ sm90::CommonParams Sm90Pass::common_params(void* captured_sums) const {
   return common;
 }
 
+Schedule Sm90Pass::query_line_schedule(const sm90::ForwardConfig& config, int* counter) {
+  const i64 kv_bytes = 2LL * problem_.seq_kv * (problem_.dim + problem_.dim_v);
+  const Lines lines{problem_.heads, problem_.seq_q, config.tile_q(), kv_bytes / problem_.group.value};
+  const Schedule even = even_schedule(problem_, lines);
+  const bool uneven =
+      skips_tiles(problem_, variant_) && (even.lines > 1 || variant_.ragged || variant_.mapped);
+  if (!uneven || even.items <= device_.multiprocessors * config.team.blocks_per_sm) return even;
+  Schedule balanced = balanced_schedule(problem_, lines, device_, true);
+  balanced.counter = counter != nullptr ? counter : plan_.workspace.take<int>(1);
+  if (counter == nullptr) plan_.clears.push_back({balanced.counter, sizeof(int)});
+  return balanced;
+}
+
 template <class Config>
 void Sm90Pass::add_launch(Launch launch, const char* pass, const Config& config, const Variant& variant,
                           int items, int shared_bytes) {
@@ -87,6 +105,7 @@ void Sm90Pass::add_launch(Launch launch, const char* pass, const Config& config,
 template void Sm90Pass::add_launch(Launch, const char*, const sm90::ForwardConfig&, const Variant&, int, int);
 template void Sm90Pass::add_launch(Launch, const char*, const sm90::BackwardConfig&, const Variant&, int,
                                    int);
+template void Sm90Pass::add_launch(Launch, const char*, const DqConfig&, const Variant&, int, int);
 template void Sm90Pass::add_launch(Launch, const char*, const sm90::BiasSumConfig&, const Variant&, int, int);
 
 }  // namespace foveal::plan

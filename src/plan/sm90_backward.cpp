@@ -16,12 +16,18 @@ class BackwardPass : Sm90Pass {
   using Sm90Pass::Sm90Pass;
 
   void add_launches() {
-    const Wanted wanted = route_gradients([this](int n) {
+    Wanted wanted = route_gradients([this](int n) {
       const bool own = sums_on_chip(gradients_.bias[n]);
       if (own) summed_on_chip_.push_back(n);
       return own;
     });
-    const BackwardConfigs configs = backward_configs(tile_query(), wanted, variant_, device_);
+    BackwardConfigs configs = backward_configs(tile_query(), wanted, variant_, device_);
+    const bool separate_dq = call_.deterministic && configs.main.sums_dq() && problem_.seq_kv > 0;
+    if (separate_dq) {
+      wanted.dq = false;
+      wanted.ds = wanted.dk || wanted.hooks;
+      configs = backward_configs(tile_query(), wanted, variant_, device_);
+    }
     const BackwardConfig& config = configs.main;
     plan_.tile_q = config.tile_q;
     plan_.tile_kv = config.tile_kv();
@@ -32,9 +38,8 @@ class BackwardPass : Sm90Pass {
     tiles_ = {plan_.workspace.take<float>(tiles * stat_planes(variant_) * config.tile_q),
               config.sums_dq() ? plan_.workspace.take<float>(tiles * config.dq_tile_floats()) : nullptr,
               query_tiles.lines};
-    int* const counters = plan_.workspace.take<int>(kBackwardCounters);
-    const QueryPassParams query_params{problem_,    gradients_, factors_of(problem_),
-                                       query_tiles, tiles_,     counters};
+    QueryPassParams query_params{problem_, gradients_, factors_of(problem_), query_tiles, tiles_};
+    int* const counters = take_counters(query_params, config);
 
     add_query_pass("prepare_backward", config, query_params, 4 * config.tile_q);
     if (problem_.seq_kv > 0 && (wanted.ds || wanted.dv)) {
@@ -43,25 +48,55 @@ class BackwardPass : Sm90Pass {
       if (configs.separate_dv) add_main(configs.dv, counters + 1);
       add_main(config, counters);
     }
+    if (separate_dq) add_dq(config.tile_q, counters + 2 + kMaxBiases);
     for (const int n : summed_on_chip_) add_bias_sum(gradients_.bias[n], config.tile_q, counters + 2 + n);
-    if (config.sums_dq()) {
-      add_query_pass(
-          "finish_dq", config, query_params,
-          config.dq_transposed * sm90::tile_bytes(config.tile_q, round_up(config.dim, sm90::kGroupRows)));
-    }
+    if (config.sums_dq()) add_query_pass("finish_dq", config, query_params, 0);
     finish_gradients();
   }
 
  private:
+  // Those of the schedules, and behind them those of `progress_`.
+  int* take_counters(QueryPassParams& params, const BackwardConfig& config) {
+    const bool has_upkeep = config.dq_upkeep != sm90::kNoUpkeep;
+    const int units = params.schedule.units / problem_.group.value;
+    if (has_upkeep) params.counter_count += 2 + 2LL * units + params.schedule.items;
+    params.counters = plan_.workspace.take<int>(params.counter_count);
+    if (has_upkeep) {
+      progress_ = {.tickets = params.counters + kBackwardCounters,
+                   .unit_tiles = Divisor::of(problem_.group.value * tiles_.lines),
+                   .head_tiles = Divisor::of(tiles_.lines)};
+      progress_.ending = progress_.tickets + 1;
+      progress_.zeroed = progress_.ending + 1;
+      progress_.summed = progress_.zeroed + units;
+      params.finished = progress_.finished = progress_.summed + units;
+    }
+    return params.counters;
+  }
+
+  void add_dq(int stat_tile, int* counter) {
+    const Variant variant = without_gradients(variant_);
+    const DqConfig config = dq_config(tile_query(), variant, device_);
+    sm90::DqParams params{
+        .common = common_params(), .dq = gradients_.q, .tiles = tiles_, .stat_tile = Divisor::of(stat_tile)};
+    params.common.schedule = query_line_schedule(config, counter);
+    if (variant.mapped)
+      params.common.tile_map = add_tile_map(plan_, call_, device_, config.tile_q(), config.tile_kv, false);
+    Launch launch;
+    add_input_maps(launch, params, config.tile_q(), config.tile_kv);
+    launch.set_parameters(params);
+    add_launch(std::move(launch), "backward_dq", config, variant, params.common.schedule.items,
+               sm90::ForwardLayout(config, variant).bytes);
+  }
+
   // Whether a kernel of its own sums this gradient. With few sharers, atomics from the main one cost less.
   bool sums_on_chip(const View& gradient) const {
-    constexpr int kLeastSharers = 4;
+    const int least_sharers = call_.deterministic ? 2 : 4;
     // Drawing dropout's bits again also costs more than atomics, as long as the sums stay in L2.
     const i64 sum_bytes =
         4 * Extents::of_scores(problem_, gradient).matrices() * problem_.seq_q * problem_.seq_kv;
-    if (variant_.dropout && sum_bytes < device_.l2_bytes / 3) return false;
+    if (variant_.dropout && !call_.deterministic && sum_bytes < device_.l2_bytes / 3) return false;
     return gradient.row_stride != 0 && gradient.column_stride != 0 && !problem_.packed() &&
-           !tile_query().has_score_function && sharing_of(problem_, gradient).sharers.count >= kLeastSharers;
+           !tile_query().has_score_function && sharing_of(problem_, gradient).sharers.count >= least_sharers;
   }
 
   void add_bias_sum(View gradient, int stat_tile, int* counter) {
@@ -69,9 +104,10 @@ class BackwardPass : Sm90Pass {
     sm90::BiasSumConfig config = bias_sum_config(tile_query(), stat_tile, variant, device_);
     sm90::BiasSumParams params{
         .common = common_params(), .sharing = sharing_of(problem_, gradient), .tiles = tiles_};
+    // As for one block, the sharers are not split, and nothing is added in a varying order.
+    const int blocks = call_.deterministic ? 1 : device_.multiprocessors * config.team.blocks_per_sm;
     const i64 items = cut_into_items(params.sharing, ceil_div(problem_.seq_q, config.tile_q()),
-                                     ceil_div(problem_.seq_kv, config.tile_kv),
-                                     device_.multiprocessors * config.team.blocks_per_sm);
+                                     ceil_div(problem_.seq_kv, config.tile_kv), blocks);
     params.common.schedule = {.items = static_cast<int>(items), .counter = counter};
 
     const Extents extents = Extents::of_scores(problem_, gradient);
@@ -123,6 +159,8 @@ class BackwardPass : Sm90Pass {
     } else {
       common.schedule = even_schedule(problem_, lines);
     }
+    params.progress = progress_;
+    params.progress.item_tiles = ceil_div<i64>(i64{progress_.unit_tiles.value} << 16, common.schedule.lines);
 
     Launch launch;
     add_input_maps(launch, params, config.tile_q, config.tile_kv());
@@ -164,6 +202,7 @@ class BackwardPass : Sm90Pass {
   }
 
   QueryTiles tiles_{};
+  sm90::DqProgress progress_;
   std::vector<int> summed_on_chip_;  // biases
   TileMap tile_map_;
 };

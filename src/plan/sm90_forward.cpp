@@ -20,7 +20,7 @@ class ForwardPass : Sm90Pass {
 
     ForwardParams params{.common = common_params()};
     sm90::CommonParams& common = params.common;
-    common.schedule = schedule(config);
+    common.schedule = query_line_schedule(config, nullptr);
     if (variant_.mapped) {
       common.tile_map = add_tile_map(plan_, call_, device_, config.tile_q(), config.tile_kv, false);
     }
@@ -45,20 +45,6 @@ class ForwardPass : Sm90Pass {
     add_launch(std::move(launch), "forward", config, variant_, common.schedule.items,
                sm90::ForwardLayout(config, variant_).bytes);
     writebacks_.add_to(plan_);
-  }
-
- private:
-  Schedule schedule(const sm90::ForwardConfig& config) {
-    const i64 kv_bytes = 2LL * problem_.seq_kv * (problem_.dim + problem_.dim_v);
-    const Lines lines{problem_.heads, problem_.seq_q, config.tile_q(), kv_bytes / problem_.group.value};
-    const Schedule even = even_schedule(problem_, lines);
-    const bool uneven =
-        skips_tiles(problem_, variant_) && (even.lines > 1 || variant_.ragged || variant_.mapped);
-    if (!uneven || even.items <= device_.multiprocessors * config.team.blocks_per_sm) return even;
-    Schedule balanced = balanced_schedule(problem_, lines, device_, true);
-    balanced.counter = plan_.workspace.take<int>(1);
-    plan_.clears.push_back({balanced.counter, sizeof(int)});
-    return balanced;
   }
 };
 

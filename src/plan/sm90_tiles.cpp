@@ -24,7 +24,7 @@ void apply_overrides(const char* pass, Team& team, Members members) {
 }
 
 void apply_overrides(ForwardConfig& c) {
-  apply_overrides("forward.", c.team,
+  apply_overrides(c.holds_dout != 0 ? "backward.dq_" : "forward.", c.team,
                   {{"tile_kv", &c.tile_kv},
                    {"q_stages", &c.q_stages},
                    {"k_stages", &c.k_stages},
@@ -44,6 +44,7 @@ void apply_overrides(BackwardConfig& c) {
                    {"bias_stages", &c.bias_stages},
                    {"ds_stages", &c.ds_stages},
                    {"early_stats", &c.early_stats},
+                   {"upkeep", &c.dq_upkeep},
                    {"dq_transposed", &c.dq_transposed},
                    {"dq_splits", &c.dq_splits}});
 }
@@ -97,7 +98,7 @@ ForwardRow forward_row(const TileQuery& query, const Variant& variant, const Dev
   const int widest = std::max(query.dim, query.dim_v);
   // A streamed bias needs the shared memory that more consumers would take.
   const int most_consumers = is_heavy(query, variant) || (variant.streams_bias() && widest > 32) ? 2
-                             : variant.streams_bias() || variant.mapped || variant.out_residual ? 3
+                             : variant.streams_bias() || variant.mapped || variant.out_residual  ? 3
                                                                                                  : 4;
   const ForwardRow* best = nullptr;
   double least = 0;
@@ -164,6 +165,11 @@ void complete(BackwardConfig& c, const TileQuery& query, const Variant& variant,
   if (c.dq_pieces() == 1 && c.team.consumers == 2 && c.dq_transposed == 0 && c.dim % 128 == 0)
     c.dq_splits = 2;
   if (c.dq_pieces() > c.team.consumers && c.dq_pieces() % c.team.consumers != 0) c.dq_splits = 2;
+  // The first and last rounds of lines gain nothing.
+  const Range spare = sm90::spare_warps(variant);
+  const i64 lines = query.units / query.group * ceil_div(query.seq_kv, c.tile_kv());
+  if (c.sums_dq() && !spare.empty() && lines >= 5LL * device.multiprocessors)
+    c.dq_upkeep = spare.end - spare.begin > 1 ? sm90::kZeroesAndFinishes : sm90::kZeroes;
   apply_overrides(c);
   const int kv_stages = query.seq_q <= 1024 ? 2 : 1;
   spend_shared_memory<sm90::BackwardLayout>(c, variant, device,
@@ -239,6 +245,32 @@ BackwardConfigs backward_configs(const TileQuery& query, Wanted wanted, const Va
   }
   complete(c, query, variant, device);
   return configs;
+}
+
+DqConfig dq_config(const TileQuery& query, const Variant& variant, const DeviceFacts& device) {
+  const bool light =
+      !is_heavy(query, variant) && !variant.softcap && !variant.streams_bias() && !variant.mapped;
+  ForwardConfig c{team_of(light && query.dim <= 64 && query.seq_q > 2 * kGroupRows ? 3 : 2), query.dim,
+                  query.dim_v};
+  // Registers hold dQ, and for every four keys: two each of S and dP, and one of the rounded dS.
+  const int budget = (c.team.consumers == 3 ? 112 : is_heavy(query, variant) ? 176 : 192) - query.dim / 2;
+  const int each =
+      5 + 2 * int{variant.softcap} + 2 * int{query.has_score_function} + int{variant.streams_bias()};
+  const int step = variant.dropout || variant.streams_bias() ? 32 : 16;
+  c.tile_kv = fitted_tile(query.seq_kv, std::clamp(4 * budget / each / step * step, 32, 128), step);
+  c.holds_dout = c.q_stages = c.v_stages = c.bias_stages = 1;
+  c.stages_out = 0;
+  apply_overrides(c);
+  while (c.tile_kv > 32 && !fits<sm90::ForwardLayout>(c, variant, device))
+    c.tile_kv = (c.tile_kv - 1) / 32 * 32;
+  spend_shared_memory<sm90::ForwardLayout>(c, variant, device,
+                                           {{&c.k_stages, 3},
+                                            {&c.v_stages, 2},
+                                            {&c.bias_stages, 2},
+                                            {&c.q_stages, 2},
+                                            {&c.k_stages, 4},
+                                            {&c.v_stages, 3}});
+  return {c};
 }
 
 sm90::BiasSumConfig bias_sum_config(const TileQuery& query, int stat_tile, const Variant& variant,

@@ -89,7 +89,8 @@ TileQuery TiledPass::tile_query() const {
           problem_.seq_kv,
           units,
           problem_.bounds.left < kUnbounded || problem_.bounds.right < kUnbounded || variant_.mapped,
-          call_.functions != nullptr && call_.functions->has_score()};
+          call_.functions != nullptr && call_.functions->has_score(),
+          problem_.group.value};
 }
 
 void TiledPass::stage_outputs() {
@@ -107,30 +108,40 @@ Wanted TiledPass::route_gradients(const std::function<bool(int)>& has_own_kernel
   if (gradients_.k) stage_result(gradients_.k, k_size(), "k's gradient");
   if (gradients_.v) stage_result(gradients_.v, v_size(), "v's gradient");
   for (View* small : {&gradients_.alibi_slopes, &gradients_.sinks}) {
-    writebacks_.sum_in_float32(plan_, *small, Extents::of(problem_, *small, problem_.heads, 1, 1));
+    route_to_sums(*small, Extents::of(problem_, *small, problem_.heads, 1, 1));
   }
   variant_.alibi_gradient = static_cast<bool>(gradients_.alibi_slopes);
   if (call_.functions != nullptr) captured_sums_ = add_captured_sums(plan_, call_);
 
-  bool needs_ds = gradients_.q || gradients_.k || variant_.alibi_gradient || captured_sums_ != nullptr;
+  bool hooks = variant_.alibi_gradient || captured_sums_ != nullptr;
   for (int n = 0; n < given_.problem.biases; ++n) {
     if (!gradients_.bias[n] || has_own_kernel(n)) continue;
     variant_.bias[n].gradient = route_bias_gradient(gradients_.bias[n]);
-    needs_ds = true;
+    hooks = true;
   }
   if (relative_bias_ && relative_bias_->gradient) {
     gradients_.bias[problem_.biases - 1] = relative_bias_->gradient;
     variant_.bias[problem_.biases - 1].gradient = BiasGradient::kSummed;
-    needs_ds = true;
+    hooks = true;
   }
   return {static_cast<bool>(gradients_.q), static_cast<bool>(gradients_.k), static_cast<bool>(gradients_.v),
-          needs_ds};
+          gradients_.q || gradients_.k || hooks, hooks};
+}
+
+void TiledPass::route_to_sums(View& gradient, const Extents& extents) {
+  if (!gradient) return;
+  variant_.exact_sums = call_.deterministic;
+  if (variant_.exact_sums) {
+    writebacks_.sum_exactly(plan_, gradient, extents, false);
+  } else {
+    writebacks_.sum_in_float32(plan_, gradient, extents);
+  }
 }
 
 BiasGradient TiledPass::route_bias_gradient(View& gradient) {
   const Extents extents = Extents::of_scores(problem_, gradient);
   if (gradient.row_stride == 0 || gradient.column_stride == 0) {
-    writebacks_.sum_in_float32(plan_, gradient, extents);
+    route_to_sums(gradient, extents);
     return BiasGradient::kSummed;
   }
   if (extents.matrices() < static_cast<i64>(problem_.batch) * problem_.heads) {
@@ -158,7 +169,7 @@ void TiledPass::finish_gradients() {
 }
 
 Variant TiledPass::without_gradients(Variant variant) {
-  variant.alibi_gradient = false;
+  variant.alibi_gradient = variant.exact_sums = false;
   for (BiasKind& bias : variant.bias) bias.gradient = BiasGradient::kNone;
   return variant;
 }
@@ -170,7 +181,8 @@ Variant TiledPass::query_pass_variant() const {
           .exact_scores = variant_.exact_scores,
           .sinks = variant_.sinks,
           .dropout = variant_.dropout,
-          .out_residual = static_cast<bool>(problem_.out_residual)};
+          .out_residual = static_cast<bool>(problem_.out_residual),
+          .exact_sums = variant_.exact_sums};
 }
 
 }  // namespace foveal::plan

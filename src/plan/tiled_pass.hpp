@@ -71,6 +71,7 @@ class TiledPass {
  private:
   bool needs_stand_in(const View& view, Matrix size, const char* name);
   void choose_streamed_bias();
+  void route_to_sums(View& gradient, const Extents& extents);
   BiasGradient route_bias_gradient(View& gradient);
 
   std::optional<expr::Functions> other_functions_;

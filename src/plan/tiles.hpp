@@ -19,11 +19,13 @@ struct TileQuery {
   i64 units;        // heads times batch
   bool triangular;  // a diagonal bounds the keys
   bool has_score_function;
+  int group;  // query heads for each key head
 };
 
 struct Wanted {
   bool dq, dk, dv;
-  bool ds;  // any gradient but dV
+  bool ds;     // any gradient but dV
+  bool hooks;  // one that ScoreHooks::backpropagate hands out
 };
 
 // Equal tiles of at most `most`, where the length is short enough for the remainder to matter.

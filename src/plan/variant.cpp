@@ -5,6 +5,7 @@
 
 #include "expr/functions.hpp"
 #include "foveal/errors.hpp"
+#include "plan/copy.hpp"
 #include "plan/tile_map.hpp"
 
 namespace foveal::plan {
@@ -84,6 +85,21 @@ Factors factors_of(const Problem& problem) {
           problem.softcap != 0 ? static_cast<float>(problem.scale / problem.softcap) : 0.0F,
           static_cast<float>(rescale),
           static_cast<float>(1 / rescale)};
+}
+
+const char* reason_sums_vary(const Call& call, bool sums_shared_bias) {
+  const Problem& problem = call.problem;
+  const bool scored = call.functions != nullptr && call.functions->has_score();
+  if (scored && call.functions->has_captured_gradients())
+    return "deterministic=True, and a tensor that score_mod captures needs a gradient";
+  for (const View& bias : call.gradients->bias) {
+    if (!bias || bias.row_stride == 0) continue;
+    if (bias.column_stride == 0) return "deterministic=True, and a bias that all keys share needs a gradient";
+    const bool shared = Extents::of_scores(problem, bias).matrices() < i64{problem.batch} * problem.heads;
+    if (shared && (!sums_shared_bias || scored || problem.packed()))
+      return "deterministic=True, and a bias that heads or sequences share needs a gradient";
+  }
+  return nullptr;
 }
 
 bool skips_tiles(const Problem& problem, const Variant& variant) {

@@ -50,6 +50,7 @@ inline void add(Floats4* pointer, Floats4 v) {
   store(pointer, {sum.x + v.x, sum.y + v.y, sum.z + v.z, sum.w + v.w});
 }
 
+inline int peek(const int* pointer) { return emulator::load_acquire(pointer); }
 inline int load_acquire(const int* pointer) { return emulator::load_acquire(pointer); }
 inline void add_release(int* pointer, int value) { atomic_add(pointer, value); }
 inline void fence_device() {}
@@ -57,6 +58,14 @@ inline void fence_device() {}
 template <bool Transpose>
 Words4 load_matrices(u32 row_address) {
   return emulator::load_matrices(row_address, Transpose);
+}
+inline u32 transpose_matrix(u32 word) {
+  const int lane = emulator::identity.thread % 32;
+  const auto element = [&](int row) {
+    return emulator::shuffle(word, 4 * row + lane / 8) >> (lane / 4 % 2 * 16) & 0xFFFF;
+  };
+  const u64 low = element(lane % 4 * 2);
+  return static_cast<u32>(low | element(lane % 4 * 2 + 1) << 16);
 }
 template <bool Transpose>
 void store_matrices(u32 row_address, Words4 m) {
