@@ -16,7 +16,8 @@ enum class DType : std::uint8_t {
   kInt8,
   kInt16,
   kInt32,
-  kInt64
+  kInt64,
+  kFloat8E4M3  // only for a cache of keys and values
 };
 
 // The shape and the strides are read during a call, and not kept.

@@ -41,13 +41,14 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-enum class Scalar : u8 { kF16, kBF16, kF32, kF64, kBool, kU8, kI8, kI16, kI32, kI64 };
+enum class Scalar : u8 { kF16, kBF16, kF32, kF64, kBool, kU8, kI8, kI16, kI32, kI64, kF8 };
 
 FOVEAL_INLINE constexpr int size_of(Scalar type) {
   switch (type) {
     case Scalar::kBool:
     case Scalar::kU8:
     case Scalar::kI8:
+    case Scalar::kF8:
       return 1;
     case Scalar::kF16:
     case Scalar::kBF16:

@@ -9,11 +9,13 @@ from ._mask import Mask
 from ._merge import merge
 from ._reference import reference
 from ._sdpa import patch_sdpa, scaled_dot_product_attention
+from ._with_cache import attention_with_cache
 
 __all__ = [
     "Mask",
     "attention",
     "attention_backward",
+    "attention_with_cache",
     "compat",
     "distributed",
     "dropout_mask",

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from . import _core, _passes, _survey
+from . import _cached_pass, _core, _passes, _survey
 from ._call import Options, Tensors, check_are_tensors, gather
+from ._with_cache import gather_with_cache
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,32 @@ def _explain_pass(options: Options, tensors: Tensors, *results: Any) -> Explanat
     return replace(found, tiles_skipped=share)
 
 
+def _cached_call(q: Any, k: Any, v: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    with_lse = arguments.pop("return_lse", False)
+    call = gather_with_cache(q, k, v, **arguments)
+    _cached_pass.check_are_tensors(*call)
+    return *call, *_cached_pass.new_results(*call, with_lse)
+
+
+def _explain_with_cache(call: tuple[Any, ...]) -> Explanation:
+    """The share skipped is of the keys that the cache holds. Only bounds skip: masks do not."""
+    found = Explanation(**_core.explain_with_cache(*call))
+    scores = skipped = 0.0
+    for options, tensors, out in _cached_pass.sequences_on_host(*call[:3]) if found.tile_q else ():
+        bounds = options._replace(mask_function=None, score_function=None)
+        own = tensors[0].shape[1] * tensors[1].shape[1]
+        scores += own
+        skipped += own * _core.skipped_share(bounds, tensors, out, found.tile_q, found.tile_kv, False)
+    return replace(found, tiles_skipped=skipped / max(scores, 1))
+
+
 def explain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **arguments: Any) -> Explanation:
-    """Says how `attention` would compute a call with these arguments. Print the result."""
+    """Says how `attention` would compute a call with these arguments. Print the result.
+
+    With `cache_lens=`, it speaks of `attention_with_cache`, and k and v are the caches.
+    """
+    if "cache_lens" in arguments:
+        return _explain_with_cache(_cached_call(q, k, v, arguments))
     forward, *backward = (_explain_pass(*each) for each in _passes_of(q, k, v, arguments))
     return replace(forward, backward=backward[0]) if backward else forward
 
@@ -70,6 +95,10 @@ def precompile(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **arguments: A
     """Compiles the kernels that `attention` needs for these arguments, and runs none.
 
     That includes the backward pass if a tensor requires a gradient. The tensors may be uninitialised.
+    With `cache_lens=`, it compiles those of `attention_with_cache`.
     """
+    if "cache_lens" in arguments:
+        _core.precompile_with_cache(*_cached_call(q, k, v, arguments))
+        return
     for each in _passes_of(q, k, v, arguments):
         _core.precompile(*each)

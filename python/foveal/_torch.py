@@ -13,7 +13,7 @@ Sizes = tuple[int, ...]
 # In the order of foveal::DType.
 DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn),
 )
 
 exchange_table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None) or torch._C._dlpack_exchange_api()

@@ -39,6 +39,7 @@ void with_elements(const void* data, Scalar type, Body body) {
       return as(0.0);
     case Scalar::kBool:
       return body([=](i64 offset) { return static_cast<const u8*>(data)[offset] != 0; });
+    case Scalar::kF8:  // never captured
     case Scalar::kU8:
       return as(u8{});
     case Scalar::kI8:

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "foveal/errors.hpp"
+#include "plan/decode.hpp"
 #include "plan/simt.hpp"
 #include "plan/sm90.hpp"
 #include "plan/source.hpp"
@@ -57,7 +58,9 @@ Plan make_plan(const Call& call, const DeviceFacts& device, void* workspace) {
   const Problem& problem = call.problem;
   Plan plan{Workspace(workspace)};
   const bool has_queries = (problem.batch > 0 || problem.packed()) && problem.heads > 0 && problem.seq_q > 0;
-  if (!has_queries) {
+  if (call.cache != nullptr) {
+    plan_with_cache(plan, call, device, is_simt_forced());
+  } else if (!has_queries) {
     if (call.gradients != nullptr) zero_gradients(plan, call);
   } else if (const char* reason = reason_for_simt(call, device)) {
     plan.notes.push_back(std::string("this is the slow path, with no tensor cores: ") + reason);

@@ -3,7 +3,8 @@
 namespace foveal::plan {
 
 const char* name_of(Scalar type) {
-  static constexpr std::array kNames{"f16", "bf16", "f32", "f64", "bool", "u8", "i8", "i16", "i32", "i64"};
+  static constexpr std::array kNames{"f16", "bf16", "f32", "f64", "bool", "u8",
+                                     "i8",  "i16",  "i32", "i64", "f8"};
   return kNames.at(static_cast<std::size_t>(type));
 }
 

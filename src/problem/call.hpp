@@ -13,6 +13,10 @@ namespace foveal {
 
 struct Merge;
 
+namespace decode {
+struct Cache;
+}
+
 namespace expr {
 class Functions;  // users' traced mask and score functions, bound to their arguments
 }
@@ -37,6 +41,7 @@ struct Call {
   bool deterministic = false;
   bool allow_tf32 = false;
   Resources resources;
+  const decode::Cache* cache = nullptr;  // present if k and v are caches
 };
 
 // What a back end would do for a call, for `explain`.
@@ -53,6 +58,8 @@ struct Explanation {
 // `dropout_mask` fills `keep`, a dense bool [batch, heads, seq_q, seq_kv], from those four sizes and the
 // problem's `dropout` and `offsets`. `merge` takes only the resources from its call.
 namespace cpu {
+void run_with_cache(const Call& call);
+Explanation explain_with_cache(const Call& call);
 void run(const Call& call);
 Explanation explain(const Call& call);
 void dropout_mask(const Call& call, bool* keep);

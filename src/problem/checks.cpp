@@ -243,6 +243,15 @@ Size element(const Tensor& tensor, Size index) {
                                        : static_cast<const std::int32_t*>(tensor.data)[offset];
 }
 
+void check_length(const char* name, const Optional& lengths, Size sequence, Size rows) {
+  if (!lengths) return;
+  const Size value = element(*lengths, sequence);
+  if (value < 0 || value > rows)
+    refuse(name, "[", sequence, "] is ", value, "; it must be from 0 to ", rows, ".");
+}
+
+}  // namespace
+
 void check_rising(const char* name, const Tensor& boundaries, Size total) {
   Size previous = 0;
   for (Size n = 0; n < boundaries.shape[0]; ++n) {
@@ -255,13 +264,6 @@ void check_rising(const char* name, const Tensor& boundaries, Size total) {
   }
 }
 
-void check_length(const char* name, const Optional& lengths, Size sequence, Size rows) {
-  if (!lengths) return;
-  const Size value = element(*lengths, sequence);
-  if (value < 0 || value > rows)
-    refuse(name, "[", sequence, "] is ", value, "; it must be from 0 to ", rows, ".");
-}
-
 void check_covers(const char* name, const Tensor& tensor, Size sequence, Size queries, Size keys) {
   const auto covers = [&](int axis, Size rows) {
     return (extent(tensor, axis) == 1 && rank(tensor) > 2) || extent(tensor, axis) >= rows;
@@ -271,8 +273,6 @@ void check_covers(const char* name, const Tensor& tensor, Size sequence, Size qu
            keys, " keys; its last two axes must cover the longest sequence.");
   }
 }
-
-}  // namespace
 
 Sizes check_inputs(const Inputs& in) {
   Sizes s = check_qkv(in);

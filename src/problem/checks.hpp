@@ -23,5 +23,9 @@ void check_gradients(const Inputs& inputs, const Outputs& outputs, const Gradien
 void check_dropout(const Inputs& inputs, const Sizes& sizes);
 // Reads the lengths and boundaries, which must be in host memory.
 void check_length_values(const Inputs& inputs, const Sizes& sizes);
+// Two parts of that: boundaries within `total` rows, and a bias or mask that is large enough for a sequence.
+void check_rising(const char* name, const Tensor& boundaries, std::int64_t total);
+void check_covers(const char* name, const Tensor& tensor, std::int64_t sequence, std::int64_t queries,
+                  std::int64_t keys);
 
 }  // namespace foveal::problem

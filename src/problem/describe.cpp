@@ -15,8 +15,8 @@ std::string words(Shape shape) {
 }
 
 std::string words(DType dtype) {
-  constexpr std::array kNames{"float16", "bfloat16", "float32", "float64", "bool",
-                              "uint8",   "int8",     "int16",   "int32",   "int64"};
+  constexpr std::array kNames{"float16", "bfloat16", "float32", "float64", "bool",         "uint8",
+                              "int8",    "int16",    "int32",   "int64",   "float8_e4m3fn"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 
@@ -30,6 +30,10 @@ bool is_empty(const Tensor& tensor) { return std::ranges::find(tensor.shape, 0) 
 bool same(Shape a, Shape b) { return std::ranges::equal(a, b); }
 
 void check_described(const char* name, const Tensor& tensor) {
+  if (tensor.dtype == DType::kFloat8E4M3) {
+    refuse<InvalidType>(name, " is ", tensor.dtype,
+                        ", which foveal reads only as a cache; convert it with .to().");
+  }
   if (tensor.strides.size() != tensor.shape.size()) {
     refuse(name, " has the shape ", tensor.shape, " but the strides ", tensor.strides,
            "; give one stride for each axis.");

@@ -129,7 +129,24 @@ Tensor plane_of(const Tensor& stacked, std::int64_t plane) {
   return {data, stacked.dtype, stacked.shape.subspan(1), stacked.strides.subspan(1)};
 }
 
+nb::tuple texts(const std::vector<std::string>& strings) {
+  nb::list list;
+  for (const std::string& text : strings) list.append(text.c_str());
+  return nb::tuple(list);
+}
+
 }  // namespace
+
+nb::dict fields_of(const Report& report) {
+  nb::dict fields;
+  fields["family"] = report.family.c_str();
+  fields["kernels"] = texts(report.kernels);
+  fields["tile_q"] = report.tile_q;
+  fields["tile_kv"] = report.tile_kv;
+  fields["workspace_bytes"] = report.workspace_bytes;
+  fields["notes"] = texts(report.notes);
+  return fields;
+}
 
 double read_real(const char* name, nb::handle value) {
   if (PyFloat_CheckExact(value.ptr())) return PyFloat_AsDouble(value.ptr());

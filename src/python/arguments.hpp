@@ -28,6 +28,9 @@ class Arguments {
   std::vector<std::optional<Tensor>> other_gradients_;
 };
 
+// Those of foveal.explain's result.
+nb::dict fields_of(const Report& report);
+
 double read_real(const char* name, nb::handle value);
 std::int64_t read_integer(const char* name, nb::handle value);
 // Any int is a seed, modulo 2^64.

@@ -8,6 +8,7 @@
 
 namespace foveal::python {
 
+void bind_cache(nb::module_& core);
 void bind_masks(nb::module_& core);
 void bind_merge(nb::module_& core);
 void bind_replay(nb::module_& core);
@@ -58,23 +59,9 @@ void precompile_pass(const nb::tuple& options, const nb::tuple& tensors, nb::han
   with_pass(options, tensors, out, statistics, given, precompile);
 }
 
-nb::tuple texts(const std::vector<std::string>& strings) {
-  nb::list list;
-  for (const std::string& text : strings) list.append(text.c_str());
-  return nb::tuple(list);
-}
-
 nb::dict explain_pass(const nb::tuple& options, const nb::tuple& tensors, nb::handle out,
                       nb::handle statistics, nb::handle given) {
-  const Report report = with_pass(options, tensors, out, statistics, given, explain);
-  nb::dict fields;
-  fields["family"] = report.family.c_str();
-  fields["kernels"] = texts(report.kernels);
-  fields["tile_q"] = report.tile_q;
-  fields["tile_kv"] = report.tile_kv;
-  fields["workspace_bytes"] = report.workspace_bytes;
-  fields["notes"] = texts(report.notes);
-  return fields;
+  return fields_of(with_pass(options, tensors, out, statistics, given, explain));
 }
 
 template <void (*Check)(const Inputs&)>
@@ -125,6 +112,7 @@ NB_MODULE(_core, m) {  // NOLINT
   m.def("check_lengths", check_with<foveal::check_lengths>);
   m.def("dropout_mask", fill_dropout_mask, "keep"_a, "dropout"_a.none(), "seed"_a.none(),
         "seed_tensor"_a.none(), "q_offset"_a.none(), "kv_offset"_a.none());
+  bind_cache(m);
   bind_masks(m);
   bind_merge(m);
   bind_replay(m);

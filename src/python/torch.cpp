@@ -50,6 +50,8 @@ std::optional<DType> dtype_of(const dlpack::Tensor& tensor) {
       return DType::kInt32;
     case kind(dlpack::kInt, 64):
       return DType::kInt64;
+    case kind(dlpack::kFloat8E4M3, 8):
+      return DType::kFloat8E4M3;
     default:
       return std::nullopt;
   }

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "decode/cache.hpp"
+
 namespace foveal::emulator {
 namespace {
 
@@ -37,6 +39,20 @@ void add_view(std::vector<Region>& regions, const std::string& name, const View&
   auto* data = static_cast<char*>(view.data);
   regions.push_back({name, data + low * element, (high - low + 1) * element, result});
   if (poisoned) poison(data, axes.data(), axes.data() + axes.size(), element);
+}
+
+void add_cache(std::vector<Region>& regions, const Problem& problem, const decode::Cache& cache) {
+  const BatchShape pages{.size = {Divisor::of(greater(cache.pages, 1))}};
+  for (auto [view, page_stride] :
+       {std::pair{problem.k, cache.k_page_stride}, {problem.v, cache.v_page_stride}}) {
+    if (cache.table) view.batch_stride[0] = page_stride;
+    add_view(regions, "a cache", view, cache.table ? pages : problem.batch_shape, problem.kv_heads,
+             static_cast<bool>(cache.new_k), false);
+  }
+  for (const View& view : {cache.table, cache.new_k, cache.new_v, cache.cos, cache.sin, cache.k_scale.each,
+                           cache.v_scale.each}) {
+    add_view(regions, "an input of the cache", view, problem.batch_shape, problem.kv_heads, false, false);
+  }
 }
 
 // Captured tensors, kept tile maps and the dropout mask are known only by an address among the parameters.
@@ -78,8 +94,12 @@ std::vector<Region> prepare_regions(const Call& call, const plan::Plan& plan) {
   }
   for (int n = 0; n < problem.biases; ++n) add(text("bias %d", n), problem.bias[n]);
   add("q", problem.q);
-  add("k", problem.k);
-  add("v", problem.v);
+  if (call.cache != nullptr) {
+    add_cache(regions, problem, *call.cache);
+  } else {
+    add("k", problem.k);
+    add("v", problem.v);
+  }
   add("out", problem.out, gradients == nullptr);
   add("out_residual", problem.out_residual, gradients == nullptr);
   add("lse", problem.lse, gradients == nullptr);

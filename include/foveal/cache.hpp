@@ -1,0 +1,53 @@
+// Attention from a cache of keys and values, for inference. docs/inference.md gives the meaning of every
+// argument.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "foveal/attention.hpp"
+#include "foveal/export.hpp"
+
+namespace foveal {
+
+// A float8 cache holds each value divided by `number`, and by its element of `each`.
+struct CacheScale {
+  double number = 1;
+  std::optional<Tensor> each;  // [], [kv_heads] or [batch, kv_heads]
+};
+
+// It goes with an Inputs whose k and v are the caches: [batch or more, capacity, kv_heads, dim], or with a
+// page table [pages, page_size, kv_heads, dim]. Of the other inputs, dropout, `q_lens`, `kv_lens`,
+// `cu_seqlens_kv`, `origin` and `diagonal_shift` must keep their defaults.
+struct Cache {
+  std::optional<Tensor> lens;        // [batch]: the keys that each sequence holds before the append
+  std::int64_t len = 0;              // the same for all, if `lens` is absent
+  std::optional<Tensor> page_table;  // [batch, pages of a sequence]
+
+  std::optional<Tensor> new_k, new_v;    // laid out as q is, with rows of their own
+  std::optional<Tensor> cu_seqlens_new;  // in a packed call; by default `cu_seqlens_q`
+
+  std::optional<Tensor> rotary_cos, rotary_sin;  // [positions, rotated pairs]
+  bool rotary_interleaved = false;
+  std::optional<Tensor> q_positions, k_positions;  // [batch, rows], or [total] in a packed call
+
+  CacheScale k_scale, v_scale;
+};
+
+// Appends the new keys and values to the caches, and then attends.
+FOVEAL_API void forward_with_cache(const Inputs& inputs, const Cache& cache, const Outputs& outputs,
+                                   const Context& context = {});
+
+FOVEAL_API Report explain_with_cache(const Inputs& inputs, const Cache& cache, const Outputs& outputs,
+                                     const Context& context = {});
+FOVEAL_API void precompile_with_cache(const Inputs& inputs, const Cache& cache, const Outputs& outputs,
+                                      const Context& context = {});
+
+// Throws what a call would throw for these shapes, types and numbers. No tensor's memory is read.
+FOVEAL_API void check_with_cache(const Inputs& inputs, const Cache& cache);
+
+// Throws if a length, a boundary, a page number or a position is out of range, or if an append does not fit.
+// Those tensors, and no others, are read, and must be in host memory. A call on the CPU does this itself.
+FOVEAL_API void check_lengths_with_cache(const Inputs& inputs, const Cache& cache);
+
+}  // namespace foveal

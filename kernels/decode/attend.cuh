@@ -1,0 +1,235 @@
+// Attention for few queries, or from a cache (sm_80).
+//
+// The query heads that share a head of K and V are rows of one tile, so the cache is read once. A team walks
+// the pieces of its share, and keeps several tiles in flight in a ring of its own. In decoding a team is one
+// warp, and never waits for another. A piece that is a whole sequence is written out; any other is left in a
+// slot for merge.cuh.
+#pragma once
+
+#include "core/softmax.cuh"
+#include "decode/schedule.cuh"
+#include "decode/tiles.cuh"
+
+namespace foveal::decode {
+
+template <Config C, Variant V, class Functions>
+class Team {
+ public:
+  FOVEAL_INLINE Team(const Params& params, const Work& work, int group)
+      : params_(params),
+        problem_(params.problem),
+        work_(work),
+        batch_(real_batch(problem_, work.batch)),
+        index_(problem_.batch_shape.split<V.batch_axes>(batch_)),
+        kv_head_(params.packing.parts.quotient(group)),
+        places_{place(0, group), place(1, group)},
+        rows_{row_at(places_[0]), row_at(places_[1])} {}
+
+  FOVEAL_INLINE void attend(u32 ring) {
+    const Range keys{ptx::uniform(work_.keys.begin), ptx::uniform(work_.keys.end)};
+    Loader<C> loader(params_, first_row(problem_.k), first_row(problem_.v), batch_, keys);
+    FOVEAL_NO_UNROLL
+    for (int stage = 0; stage < C.stages - 1; ++stage) loader.load(ring + stage * C.stage_bytes());
+    typename Math::Queries q;
+    load_queries(q);
+    softmax_.reset();
+    out_.clear();
+    const bool has_rows = ptx::any(places_[0].exists);
+
+    u32 free = ring + (C.stages - 1) * C.stage_bytes();
+    FOVEAL_NO_UNROLL
+    for (int first = keys.begin; first < keys.end; first += C.keys) {
+      ptx::wait_copies<C.stages - 2>();
+      sync_team<C>();
+      loader.load(free);
+      free = free == ring + (C.stages - 1) * C.stage_bytes() ? ring : free + C.stage_bytes();
+      if (C.warps == 1 || has_rows) step(q, first, free);
+    }
+    sync_team<C>();
+  }
+
+  FOVEAL_INLINE void write_results() const {
+    const View& out = problem_.out;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Place& at = places_[half];
+      const float total = row_sum(softmax_.sum[half]);
+      if (!at.exists) continue;
+      const int row = work_.sequence.q_first + at.i;
+      const float factor =
+          unit(params_.cache.v_scale) *
+          finish_row(problem_, index_, at.head, row, softmax_.reference[half], total, lane_column() == 0);
+      T* const line = out.matrix<T>(index_, at.head) + row * out.row_stride;
+      each_pair(half, factor, [&](int column, Floats2 pair) FOVEAL_LAMBDA {
+        ptx::store(reinterpret_cast<u32*>(line + column), ptx::pack<T>(pair.x, pair.y));
+      });
+    }
+  }
+
+  FOVEAL_INLINE void leave_piece(int slot) const {
+    const Split& split = params_.split;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float total = row_sum(softmax_.sum[half]);
+      if (!places_[half].exists) continue;
+      const i64 row = static_cast<i64>(slot) * params_.packing.rows() + row_number(half);
+      if (lane_column() == 0) ptx::store(split.statistics + row, {softmax_.reference[half], total});
+      each_pair(half, unit(params_.cache.v_scale), [&](int column, Floats2 pair) FOVEAL_LAMBDA {
+        ptx::store(reinterpret_cast<Floats2*>(split.sums + row * C.dim_v + column), pair);
+      });
+    }
+  }
+
+ private:
+  using T = ElementOf<V.element>;
+  using Operand = ElementOf<C.float8() ? Scalar::kF16 : V.element>;
+  using Math = Products<C, Operand>;
+  using Hooks = Row<V, Functions, float, true>;
+
+  // A row that does not exist repeats one that does, and is not written.
+  struct Place {
+    int i, head;
+    bool exists;
+  };
+
+  static FOVEAL_INLINE int row_number(int half) {
+    return ptx::thread_index() / 32 % C.warps * kWarpRows + lane_row() + 8 * half;
+  }
+  FOVEAL_INLINE Place place(int half, int group) const {
+    const Packing& packing = params_.packing;
+    const int i = work_.queries.begin + packing.heads.quotient(row_number(half));
+    const int nth =
+        packing.parts.remainder(group) * packing.heads.value + packing.heads.remainder(row_number(half));
+    const int heads = problem_.group.value;
+    return {lesser(i, work_.queries.end - 1), kv_head_ * heads + lesser(nth, heads - 1),
+            i < work_.queries.end && nth < heads};
+  }
+  FOVEAL_INLINE Hooks row_at(const Place& at) const {
+    return {params_, work_.sequence, batch_,
+            at.head, at.i,           at.i + (C.cached != 0 ? first_position(work_.sequence) : 0)};
+  }
+  FOVEAL_INLINE const u8* first_row(const View& view) const {
+    return static_cast<const u8*>(view.data) +
+           (view.offset(index_, kv_head_) + work_.sequence.kv_first * view.row_stride) * C.element_bytes();
+  }
+  // What an element of K or V, as the tensor cores see it, must be multiplied by.
+  FOVEAL_INLINE float unit(const Scale& scale) const {
+    if (!C.float8() || work_.keys.empty()) return 1;
+    return Math::kUnit * scale_of<Access<float>>(scale, batch_, kv_head_);
+  }
+
+  FOVEAL_INLINE void load_queries(typename Math::Queries& q) {
+    const View& view = problem_.q;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Place& at = places_[half];
+      const T* const line =
+          view.matrix<T>(index_, at.head) + (work_.sequence.q_first + at.i) * view.row_stride;
+      FOVEAL_UNROLL
+      for (int pair = 0; pair < Math::kDepth / 8; ++pair) {
+        const int column = Math::pair_column(pair);
+        const bool inside = C.dim == Math::kDepth || column < C.dim;
+        q.at[2 * pair + half] = inside ? ptx::load(reinterpret_cast<const u32*>(line + column)) : 0;
+      }
+      rows_[half].scale *= unit(params_.cache.k_scale);
+      if constexpr (!kSame<T, Operand>) rows_[half].scale *= to_float16(q, half);
+    }
+  }
+
+  // A row of bfloat16 fits float16 once its largest element is near 2^14. Returns what undoes that.
+  static FOVEAL_INLINE float to_float16(typename Math::Queries& q, int half) {
+    float largest = 0x1p-60F;
+    FOVEAL_UNROLL
+    for (int w = half; w < Math::Queries::kSize; w += 2) {
+      const Floats2 pair = ptx::unpack<T>(q.at[w]);
+      largest = ptx::max(largest, ptx::max(ptx::abs(pair.x), ptx::abs(pair.y)));
+    }
+    const u32 exponent = (ptx::as_bits(row_max(largest)) >> 23) - 14;
+    const float factor = ptx::as_float((254 - exponent) << 23);
+    FOVEAL_UNROLL
+    for (int w = half; w < Math::Queries::kSize; w += 2) {
+      const Floats2 pair = ptx::unpack<T>(q.at[w]);
+      q.at[w] = ptx::pack<f16>(pair.x * factor, pair.y * factor);
+    }
+    return ptx::as_float(exponent << 23);
+  }
+
+  FOVEAL_INLINE void step(const typename Math::Queries& q, int first, u32 stage) {
+    Fragment<C.keys> s;
+    Math::scores(s, q, stage);
+    const int key = first + lane_column();
+    FOVEAL_UNROLL
+    for (int e = 0; e < s.kSize; ++e) s[e] = rows_[half_of(e)].score(s[e], key + column_of(e));
+    const Range tile{first, first + C.keys};
+    if (ptx::any(!rows_[0].keys.covers(tile) || !rows_[1].keys.covers(tile))) {
+      FOVEAL_UNROLL
+      for (int e = 0; e < s.kSize; ++e) {
+        if (!rows_[half_of(e)].keys.contains(key + column_of(e))) s[e] = -ptx::infinity();
+      }
+    }
+    float carry[2];
+    softmax_.update(s, 1, carry);
+    if (ptx::any(carry[0] != 1 || carry[1] != 1)) out_.scale_rows(carry[0], carry[1]);
+    typename Math::Weights weights;
+    weights.pack(s);
+    Math::add_values(out_, weights, stage);
+  }
+
+  template <class Use>
+  FOVEAL_INLINE void each_pair(int half, float factor, Use use) const {
+    FOVEAL_UNROLL
+    for (int pair = 0; pair < Math::kWidth / 8; ++pair) {
+      const int column = Math::pair_column(pair);
+      const Floats2 sums = Math::output_pair(out_, half, pair);
+      if (C.dim_v == Math::kWidth || column < C.dim_v) use(column, Floats2{sums.x * factor, sums.y * factor});
+    }
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  const Work& work_;
+  const int batch_;
+  const BatchIndex index_;
+  const int kv_head_;
+  const Place places_[2];
+  Hooks rows_[2];
+  OnlineSoftmax<true> softmax_;
+  Fragment<Math::kWidth> out_;
+};
+
+template <Config C, Variant V, class Functions>
+FOVEAL_INLINE void attend(const Params& params) {
+  static_assert(C.warps == 1 || C.teams == 1);
+  const Split& split = params.split;
+  const Divisor& groups = params.packing.groups;
+  const int in_block = C.teams == 1 ? 0 : ptx::uniform(ptx::thread_index() / 32);
+  const int share = groups.quotient(ptx::block_index() * C.teams + in_block);
+  const int group = groups.remainder(ptx::block_index() * C.teams + in_block);
+  const bool reports = ptx::thread_index() % (32 * C.warps) == 0;
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  if (share >= split.shares) return;
+  for (int slot = 0; slot < split.slots && reports; ++slot) {
+    ptx::store(&split.pieces[(share * split.slots + slot) * groups.value + group].count, 0);
+  }
+
+  auto pieces = share_of<C, V>(params, share);
+  FOVEAL_NO_UNROLL
+  for (Work work; ptx::any(pieces.next(work));) {
+    Team<C, V, Functions> team(params, work, group);
+    team.attend(ptx::shared_base() + in_block * C.stages * C.stage_bytes());
+    if (work.pieces == 1) {
+      team.write_results();
+      continue;
+    }
+    const int slot = slot_number(split, params.packing, share, work.first_share, group);
+    team.leave_piece(slot);
+    if (reports) {
+      ptx::store(split.pieces + slot,
+                 {work.pieces, work.first_share, work.batch, work.sequence.q_first + work.queries.begin,
+                  work.queries.end - work.queries.begin});
+    }
+  }
+}
+
+}  // namespace foveal::decode

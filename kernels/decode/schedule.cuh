@@ -1,0 +1,188 @@
+// Which pieces of work a share has. Teams of all groups take the same shares, so together they read whole
+// rows of a cache whose heads lie side by side.
+//
+// Balanced: each sequence is one tile of queries. Their tiles of keys are laid end to end, and that line is
+// cut evenly. Every warp works out the cuts for itself, from the lengths in memory.
+// Fixed: a share is one piece of one tile of queries, cut by that tile's own length alone.
+#pragma once
+
+#include "core/fragment.cuh"
+#include "decode/row.cuh"
+
+namespace foveal::decode {
+
+struct Work {
+  Sequence sequence;
+  int batch;
+  Range queries, keys;
+  int first_share, pieces;
+};
+
+// The slot of the piece that `share` holds, where the first piece is in `first_share`.
+FOVEAL_INLINE int slot_number(const Split& split, const Packing& packing, int share, int first_share,
+                              int group) {
+  return (share * split.slots + (share == first_share ? split.slots - 1 : 0)) * packing.groups.value + group;
+}
+
+template <Config C>
+FOVEAL_INLINE int count_tiles(Range keys) {
+  return keys.empty() ? 0 : ceil_div(keys.end - keys.begin, C.keys);
+}
+
+template <Config C>
+FOVEAL_INLINE Range tiles_of(Range keys, int first, int end) {
+  return {keys.begin + first * C.keys, lesser(keys.begin + end * C.keys, keys.end)};
+}
+
+// Over this lane and those before it.
+FOVEAL_INLINE int running_sum(int value) {
+  FOVEAL_UNROLL
+  for (int step = 1; step < 32; step *= 2) {
+    const int before = ptx::shuffle(value, (lane_index() - step) & 31);
+    if (lane_index() >= step) value += before;
+  }
+  return value;
+}
+
+struct Found {
+  int number;  // at least the count, if there is none
+  int start;
+};
+
+// Of `count` things laid end to end, the one that covers `target`. `own` is length(lane_index()).
+template <class Length>
+FOVEAL_INLINE Found seek(int target, int count, int own, Length length) {
+  Found found{0, 0};
+  for (; found.number < count; own = length(found.number + lane_index())) {
+    const int end = found.start + running_sum(own);
+    if (const u32 reaching = ptx::ballot(end > target); reaching != 0) {
+      return {found.number + ptx::lowest_bit(reaching), ptx::shuffle(end - own, ptx::lowest_bit(reaching))};
+    }
+    found = {found.number + 32, ptx::shuffle(end, 31)};
+  }
+  return found;
+}
+
+template <Config C, Variant V>
+class BalancedShare {
+ public:
+  FOVEAL_INLINE BalancedShare(const Params& params, int share) : params_(params) {
+    const int batch = params.problem.batch;
+    const int first_cost = cost(V.ragged ? lane_index() : 0);
+    int total = first_cost * (V.ragged ? 1 : batch);
+    if constexpr (V.ragged) {
+      for (int n = 32; n < batch; n += 32) total += cost(n + lane_index());
+      total = ptx::shuffle(running_sum(total), 31);
+    }
+    size_ = greater(ceil_div(total, params.split.shares), params.split.least_tiles);
+    own_ = {share * size_, lesser((share + 1) * size_, total)};
+    if (own_.empty()) {
+      at_ = total;
+    } else if constexpr (V.ragged) {
+      const Found found = seek(own_.begin, batch, first_cost, [&](int n) FOVEAL_LAMBDA { return cost(n); });
+      batch_ = found.number;
+      at_ = found.start;
+    } else {
+      batch_ = own_.begin / first_cost;
+      at_ = batch_ * first_cost;
+    }
+  }
+
+  FOVEAL_INLINE bool next(Work& work) {
+    while (at_ < own_.end && batch_ < params_.problem.batch) {
+      work.batch = batch_++;
+      work.sequence = find_sequence<C.cached != 0, V>(params_, work.batch);
+      const int length = cost(work.sequence);
+      if (length == 0) continue;
+      work.queries = {0, work.sequence.q_rows};
+      const int first = at_ + kStartCost;
+      work.keys = tiles_of<C>(work.sequence.keys_of_any(work.queries), greater(own_.begin - first, 0),
+                              lesser(own_.end, at_ + length) - first);
+      work.first_share = at_ / size_;
+      at_ += length;
+      work.pieces = (at_ - 1) / size_ - work.first_share + 1;
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  FOVEAL_INLINE int cost(const Sequence& sequence) const {
+    if (sequence.q_rows == 0 || sequence.q_rows > params_.packing.queries) return 0;
+    return kStartCost + count_tiles<C>(sequence.keys_of_any({0, sequence.q_rows}));
+  }
+  FOVEAL_INLINE int cost(int batch) const {
+    return batch < params_.problem.batch ? cost(find_sequence<C.cached != 0, V>(params_, batch)) : 0;
+  }
+
+  const Params& params_;
+  int size_;  // of each share
+  Range own_;
+  int batch_ = 0, at_ = 0;  // the next sequence, and where it starts on the line
+};
+
+template <Config C, Variant V>
+class FixedShare {
+ public:
+  FOVEAL_INLINE FixedShare(const Params& params, int share) : params_(params), share_(share) {}
+
+  FOVEAL_INLINE bool next(Work& work) {
+    const Split& split = params_.split;
+    const int share = share_;
+    // How many tiles the long sequences of a packed call have is known only here. Shares go round again.
+    const bool counts_tiles = V.ragged && split.least_queries > 0;
+    if (share >= split.shares && !(counts_tiles && split.most_pieces == 1)) return false;
+    share_ += split.shares;
+    const int line = share / split.most_pieces;
+    const int piece = share % split.most_pieces;
+    const PackedTile tile = counts_tiles ? long_tile(line) : even_tile(line);
+    if (tile.batch > params_.problem.batch) return false;
+    work.batch = tile.batch;
+    work.sequence = find_sequence<C.cached != 0, V>(params_, tile.batch);
+    const int queries = params_.packing.queries;
+    const int rows = work.sequence.q_rows;
+    if (!counts_tiles && params_.problem.packed() && rows > queries) return false;
+    work.queries = {tile.tile * queries, lesser((tile.tile + 1) * queries, rows)};
+    const Range keys = work.sequence.keys_of_any(work.queries);
+    const i64 tiles = count_tiles<C>(keys);
+    work.pieces = clamped(static_cast<int>(tiles) / split.least_tiles, 1, split.most_pieces);
+    work.first_share = share - piece;
+    work.keys = tiles_of<C>(keys, static_cast<int>(tiles * piece / work.pieces),
+                            static_cast<int>(tiles * lesser(piece + 1, work.pieces) / work.pieces));
+    return piece < work.pieces && !work.queries.empty();
+  }
+
+ private:
+  // A sequence's last queries come first: under a causal mask they take longest.
+  FOVEAL_INLINE PackedTile even_tile(int line) const {
+    const int lines = params_.problem.packed() ? 1 : ceil_div(params_.problem.seq_q, params_.packing.queries);
+    return {line / lines, lines - 1 - line % lines};
+  }
+  // The unused rows at either end count as long sequences.
+  FOVEAL_INLINE PackedTile long_tile(int line) const {
+    const Problem& problem = params_.problem;
+    const auto tiles = [&](int n) FOVEAL_LAMBDA {
+      if (n > problem.batch + 1) return 0;
+      const Range rows = packed_rows(problem.bounds.cu_seqlens_q, n - 1, problem.batch, problem.seq_q);
+      const bool is_short =
+          n > 0 && n <= problem.batch && rows.end - rows.begin < params_.split.least_queries;
+      return is_short ? 0 : ceil_div(rows.end - rows.begin, params_.packing.queries);
+    };
+    const Found found = seek(line, problem.batch + 2, tiles(lane_index()), tiles);
+    return {found.number - 1, tiles(found.number) - 1 - (line - found.start)};
+  }
+
+  const Params& params_;
+  int share_;
+};
+
+template <Config C, Variant V>
+FOVEAL_INLINE auto share_of(const Params& params, int share) {
+  if constexpr (C.balanced != 0) {
+    return BalancedShare<C, V>(params, share);
+  } else {
+    return FixedShare<C, V>(params, share);
+  }
+}
+
+}  // namespace foveal::decode

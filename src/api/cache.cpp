@@ -1,0 +1,63 @@
+// The public calls with a cache.
+#include "foveal/cache.hpp"
+
+#include <utility>
+
+#include "api/prepared.hpp"
+#include "problem/cache.hpp"
+
+namespace foveal {
+namespace {
+
+struct PreparedWithCache {
+  PreparedWithCache(const Inputs& inputs, const Cache& given, const Outputs& outputs, const Context& context)
+      : checked(inputs, given), prepared(checked.plain(), outputs, nullptr, context) {
+    if (outputs.out_residual)
+      problem::refuse("out_residual is given, but has no use with a cache; leave it out.");
+    checked.build(prepared.call.problem, cache);
+    prepared.call.cache = &cache;
+  }
+
+  problem::CachedInputs checked;
+  Prepared prepared;
+  decode::Cache cache;
+};
+
+}  // namespace
+
+void forward_with_cache(const Inputs& inputs, const Cache& cache, const Outputs& outputs,
+                        const Context& context) {
+  const PreparedWithCache all(inputs, cache, outputs, context);
+  const Call& call = all.prepared.call;
+  if (cuda::takes(call)) {
+    cuda::run(call);
+  } else {
+    all.checked.check_values();
+    cpu::run_with_cache(call);
+  }
+}
+
+Report explain_with_cache(const Inputs& inputs, const Cache& cache, const Outputs& outputs,
+                          const Context& context) {
+  const PreparedWithCache all(inputs, cache, outputs, context);
+  const Call& call = all.prepared.call;
+  Explanation found = cuda::takes(call) ? cuda::explain(call) : cpu::explain_with_cache(call);
+  return {std::move(found.family), std::move(found.kernels), found.tile_q,
+          found.tile_kv,           found.workspace_bytes,    std::move(found.notes)};
+}
+
+void precompile_with_cache(const Inputs& inputs, const Cache& cache, const Outputs& outputs,
+                           const Context& context) {
+  const PreparedWithCache all(inputs, cache, outputs, context);
+  if (cuda::takes(all.prepared.call)) cuda::precompile(all.prepared.call);
+}
+
+void check_with_cache(const Inputs& inputs, const Cache& cache) {
+  const problem::CachedInputs checked(inputs, cache);
+}
+
+void check_lengths_with_cache(const Inputs& inputs, const Cache& cache) {
+  problem::CachedInputs(inputs, cache).check_values();
+}
+
+}  // namespace foveal

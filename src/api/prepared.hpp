@@ -1,0 +1,97 @@
+// What each public call makes of its arguments.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "api/host.hpp"
+#include "cuda/device.hpp"
+#include "expr/functions.hpp"
+#include "problem/build.hpp"
+
+namespace foveal {
+
+// A Call, with everything that it points to.
+class Prepared {
+ public:
+  explicit Prepared(const Context& context) {
+    Resources& resources = call.resources;
+    resources = {context.device, context.stream, context.allocate, context.parallel_for, context.threads};
+    if (context.device < Context::kCpu) {
+      problem::refuse("device is ", context.device, "; it must be Context::kCpu or a CUDA device's number.");
+    }
+    if (!resources.allocate) resources.allocate = [this](std::size_t bytes) { return allocate(bytes); };
+    if (context.device != Context::kCpu) return;
+    if (resources.threads <= 0) resources.threads = api::core_count();
+    if (!resources.parallel_for) {
+      resources.parallel_for = [threads = resources.threads](std::int64_t count, const ParallelBody& body) {
+        api::run_on_new_threads(threads, count, body);
+      };
+    }
+  }
+
+  Prepared(const Inputs& inputs, const Outputs& outputs, const GradientTensors* gradients,
+           const Context& context)
+      : Prepared(context) {
+    sizes = problem::check_inputs(inputs);
+    problem::check_outputs(inputs, sizes, outputs);
+    if (gradients != nullptr) {
+      problem::check_gradients(inputs, outputs, *gradients);
+      call.gradients = &gradients_;
+    }
+    problem::build(inputs, sizes, outputs, gradients, call.problem, gradients_);
+    call.deterministic = inputs.deterministic;
+    call.allow_tf32 = inputs.allow_tf32;
+    if (!inputs.mask_function.graph.empty() || !inputs.score_mod.graph.empty() ||
+        inputs.tile_maps != nullptr) {
+      bind_functions(inputs, gradients);
+    }
+  }
+
+  Prepared(const Prepared&) = delete;
+  Prepared& operator=(const Prepared&) = delete;
+
+  void run(const Inputs& inputs) const {
+    if (cuda::takes(call)) {
+      cuda::run(call);
+    } else {
+      problem::check_length_values(inputs, sizes);
+      cpu::run(call);
+    }
+    if (functions_) functions_->finish();
+  }
+
+  Call call;
+  problem::Sizes sizes;
+
+ private:
+  void* allocate(std::size_t bytes) {
+    if (call.resources.device != Context::kCpu) {
+      problem::refuse("allocate is empty, but this call needs ", bytes, " bytes of GPU memory; set it.");
+    }
+    workspace_.reset(::operator new(bytes, api::kWorkspaceAlignment));
+    return workspace_.get();
+  }
+
+  void bind_functions(const Inputs& inputs, const GradientTensors* gradients) {
+    if (gradients != nullptr) {
+      captured_gradients_ = inputs.score_mod.tensors;
+      for (std::size_t n = 0; n < captured_gradients_.size(); ++n) {
+        if (n < gradients->captured.size() && gradients->captured[n]) {
+          captured_gradients_[n] = gradients->captured[n].value();
+        } else {
+          captured_gradients_[n].data = nullptr;
+        }
+      }
+    }
+    call.functions = &functions_.emplace(call.problem, inputs.mask_function, inputs.score_mod,
+                                         captured_gradients_, inputs.tile_maps, inputs.deterministic);
+  }
+
+  Gradients gradients_;
+  std::vector<Tensor> captured_gradients_;
+  std::optional<expr::Functions> functions_;
+  api::HostWorkspace workspace_;
+};
+
+}  // namespace foveal

@@ -1,0 +1,356 @@
+#include "plan/decode.hpp"
+
+#include <algorithm>
+#include <climits>
+
+#include "decode/params.hpp"
+#include "expr/functions.hpp"
+#include "foveal/errors.hpp"
+#include "plan/copy.hpp"
+#include "plan/source.hpp"
+#include "plan/tiles.hpp"
+#include "plan/variant.hpp"
+
+namespace foveal::plan {
+namespace {
+
+constexpr int kDecodeMaxDim = 256;  // a warp holds its queries and its output in registers
+constexpr int kDecodeMaxRows = 4 * decode::kWarpRows;
+
+bool has_whole_chunks(const View& view, int columns) {
+  return columns > 0 && columns * size_of(view.type) % 16 == 0 && is_aligned(view, {.rows = 1});
+}
+
+// Null if the tensor cores can serve.
+const char* reason_for_plain_decoding(const Call& call, const DeviceFacts& device) {
+  const Problem& problem = call.problem;
+  if (device.capability < 80) return "the fast kernels need compute capability 8.0";
+  if (size_of(problem.q.type) != 2) return "the fast kernels take float16 and bfloat16 queries only";
+  if (std::max(problem.dim, problem.dim_v) > kDecodeMaxDim)
+    return "the fast kernels take head sizes up to 256";
+  const bool pages_fit =
+      call.cache == nullptr ||
+      (call.cache->k_page_stride | call.cache->v_page_stride) * size_of(problem.k.type) % 16 == 0;
+  if (!pages_fit || !has_whole_chunks(problem.k, problem.dim) ||
+      !has_whole_chunks(problem.v, problem.dim_v) || !has_whole_chunks(problem.out, problem.dim_v)) {
+    return "the fast kernels need rows of the cache that are contiguous, and start and end at multiples of "
+           "16 bytes";
+  }
+  return nullptr;
+}
+
+int checked_blocks(i64 blocks) {
+  if (blocks > INT_MAX / 64) {
+    throw Unsupported("batch * heads * queries is past 2^25 tiles, the most for one call; split the batch.");
+  }
+  return static_cast<int>(blocks);
+}
+
+class DecodePass {
+ public:
+  DecodePass(Plan& plan, const Call& call, const DeviceFacts& device)
+      : plan_(plan), call_(call), device_(device), params_{call.problem}, variant_(variant_of(call)) {
+    if (call.cache != nullptr) params_.cache = *call.cache;
+    if (call.functions != nullptr) params_.arguments = call.functions->arguments();
+    variant_.ragged = variant_.ragged || cache_.lens;
+    // These kernels have one form for each of the following.
+    variant_.exact_scores = true;
+    variant_.mask_by_query = variant_.mask_unit_columns = false;
+    for (BiasKind& bias : variant_.bias) bias = {bias.type};
+  }
+
+  bool has_queries() const { return problem_.heads > 0 && query_rows() > 0; }
+
+  // The append, and the rotation of q. That also moves a q that the tensor cores' kernel cannot read.
+  void add_prepare(bool needs_aligned_q) {
+    decode::PrepareParams params{problem_, cache_};
+    if (cache_.new_k) params.key_lines = checked_blocks(lines_of(cache_.seq_new));
+    if (has_queries() && (cache_.cos || (needs_aligned_q && !has_whole_chunks(problem_.q, problem_.dim)))) {
+      params.query_lines = checked_blocks(lines_of(problem_.seq_q));
+      const Extents extents{
+          {problem_.packed() ? 1 : problem_.batch, 1, 1, 1}, problem_.heads, problem_.seq_q, problem_.dim};
+      params_.problem.q = params.rotated = take_view(plan_, extents, problem_.q.type, problem_.dim, false);
+      if (!cache_.cos)
+        plan_.notes.emplace_back("q is copied: its rows are not contiguous at multiples of 16 bytes");
+    }
+    const i64 blocks = i64{params.key_lines} * problem_.kv_heads + i64{params.query_lines} * problem_.heads;
+    if (blocks == 0) return;
+    const bool wide = problem_.q.type == Scalar::kF64;
+    Launch& launch = add_launch(key_of("decode prepare", wide), blocks, decode::kPrepareThreads, params);
+    launch.source = [wide] {
+      return kernel_source({.name = wide ? "foveal_decode_prepare_f64" : "foveal_decode_prepare",
+                            .header = "decode/prepare.cuh",
+                            .params = "decode::PrepareParams",
+                            .threads = decode::kPrepareThreads,
+                            .function = wide ? "decode::prepare<double>" : "decode::prepare<float>"});
+    };
+  }
+
+  void add_plain() {
+    plan_.family = "simt";
+    plan_.tile_q = 1;
+    plan_.tile_kv = 32;
+    const Scalar stored = problem_.k.type;
+    const i64 blocks = i64{checked_blocks(lines_of(problem_.seq_q) * problem_.heads)} *
+                       std::max(ceil_div(problem_.dim_v, decode::kPlainColumns), 1);
+    Launch& launch =
+        add_launch(key_of("decode plain", stored, variant_), blocks, decode::kPlainThreads, params_);
+    launch.overlaps_previous = false;
+    launch.shared_bytes =
+        decode::kPlainThreads * (decode::kPlainColumns / 32 + 2) * std::max(size_of(problem_.q.type), 4);
+    set_source(
+        launch, "plain", [stored] { return literal(stored); }, 1);
+  }
+
+  // Short sequences are bound by memory and long ones by arithmetic, so a packed call has a launch for each.
+  void add_attention() {
+    plan_.family = "decode";
+    const int group = problem_.group.value;
+    if (!problem_.packed()) {
+      const i64 rows = i64{problem_.seq_q} * group;
+      rows <= kDecodeMaxRows || problem_.seq_q == 1 ? add_short(problem_.seq_q) : add_long(0);
+      return;
+    }
+    const int usual = problem_.seq_q / std::max(problem_.batch, 1);
+    const bool all_short = !call_.deterministic && i64{usual} * group <= kDecodeMaxRows;
+    add_short(all_short ? std::max(usual, 1) : 1);
+    add_long(params_.packing.queries + 1);
+  }
+
+ private:
+  i64 query_rows() const { return i64{problem_.seq_q} * (problem_.packed() ? 1 : problem_.batch); }
+  i64 lines_of(int rows) const {
+    return problem_.packed() ? packed_slots(rows, problem_.batch, 1) : i64{rows} * problem_.batch;
+  }
+
+  // That a tile of queries may have to walk.
+  int most_tiles(const decode::Config& config) const {
+    const Bounds& bounds = problem_.bounds;
+    const bool known = call_.cache != nullptr && !cache_.lens;
+    const i64 keys = std::min<i64>(known ? cache_.len + cache_.seq_new : kUnbounded, problem_.seq_kv);
+    const i64 window = i64{bounds.left} +
+                       std::min(bounds.right, bounds.top_left ? kUnbounded : problem_.seq_q) + problem_.seq_q;
+    return static_cast<int>(
+        ceil_div<i64>(bounds.diagonal_shift == 0 ? std::min(keys, window) : keys, config.keys));
+  }
+
+  decode::Config config_for(int warps, const char* prefix) const {
+    decode::Config config{.dim = problem_.dim,
+                          .dim_v = problem_.dim_v,
+                          .cached = call_.cache != nullptr,
+                          .paged = cache_.table ? size_of(cache_.table.type) : 0,
+                          .warps = warps,
+                          .teams = 1,
+                          .keys = 16,
+                          .stages = 3,
+                          .blocks_per_sm = 1};
+    if (problem_.k.type == Scalar::kF8)
+      config.stored = device_.capability >= 89 ? decode::kFloat8 : decode::kFloat8Shifted;
+    // A warp's part of a tile is up to 8 KB. Wide heads leave few registers for scores.
+    const int most_keys = warps == 1 || std::max(config.dim, config.dim_v) > 128 ? 32 : 64;
+    while (config.keys < most_keys && 2 * config.stage_bytes() <= warps * 9 * 1024) config.keys *= 2;
+    // Eight warps fill a multiprocessor's registers.
+    int& repeats = warps == 1 ? config.teams : config.blocks_per_sm;
+    const auto fits = [&] { return has_room(device_, config.shared_bytes(), config.blocks_per_sm); };
+    for (repeats = 8 / warps; repeats > 1 && !fits();) repeats /= 2;
+    if (!fits()) config.stages = 2;
+    override_members(prefix, {{"warps", &config.warps},
+                              {"teams", &config.teams},
+                              {"keys", &config.keys},
+                              {"stages", &config.stages},
+                              {"blocks_per_sm", &config.blocks_per_sm}});
+    return config;
+  }
+
+  void pack_rows(const decode::Config& config) {
+    const int rows = config.warps * decode::kWarpRows;
+    const int parts = ceil_div(problem_.group.value, rows);
+    const int heads = ceil_div(problem_.group.value, parts);
+    params_.packing = {Divisor::of(heads), Divisor::of(parts), Divisor::of(parts * problem_.kv_heads),
+                       std::min(rows / heads, problem_.seq_q)};
+  }
+
+  // The shares that the GPU runs at once.
+  int resident_shares(const decode::Config& config) const {
+    return std::max(
+        device_.multiprocessors * config.blocks_per_sm * config.teams / params_.packing.groups.value, 1);
+  }
+
+  // Sequences that fit one tile of about `queries` queries.
+  void add_short(int queries) {
+    const i64 rows = i64{queries} * problem_.group.value;
+    decode::Config config = config_for(rows <= 16 ? 1 : rows <= 32 ? 2 : 4, "decode.");
+    pack_rows(config);
+    const int batch = problem_.batch;
+    if (batch == 0) return;
+    const int tiles = most_tiles(config);
+    const int resident = resident_shares(config);
+    decode::Split split{.least_tiles = 2};
+    override_members("decode.", {{"least_tiles", &split.least_tiles}});
+    if (call_.deterministic) {
+      // A sequence is cut by its own length alone.
+      split.least_tiles = 256 / config.keys;
+      split.most_pieces = std::clamp(tiles / split.least_tiles, 1, 32);
+    } else {
+      split.most_pieces = std::clamp(resident / batch, 1, std::max(tiles / split.least_tiles, 1));
+      // Equal sequences need no balancing if equal pieces fill the GPU, or are as small as they may be.
+      const bool even = batch <= resident && (8 * batch * split.most_pieces >= 7 * resident ||
+                                              split.most_pieces < resident / batch);
+      config.balanced = (variant_.ragged || !even) && i64{batch} * (tiles + decode::kStartCost) < INT_MAX / 2;
+      override_members("decode.", {{"balanced", &config.balanced}, {"pieces", &split.most_pieces}});
+    }
+    if (config.balanced != 0) {
+      split.shares = std::min(resident, ceil_div(batch * (tiles + decode::kStartCost), split.least_tiles));
+      split.slots = split.shares > 1 ? 2 : 0;
+    } else {
+      split.shares = checked_blocks(i64{batch} * split.most_pieces);
+      split.slots = split.most_pieces > 1 ? 1 : 0;
+    }
+    add_pieces(config, split);
+  }
+
+  // Sequences of many tiles of queries; in a packed call, those of at least `least_queries`.
+  void add_long(int least_queries) {
+    constexpr i64 kMostPartialBytes = 64 << 20;
+    const decode::Config config = config_for(8, "prefill.");
+    pack_rows(config);
+    const decode::Packing& packing = params_.packing;
+    const i64 full_lines =
+        ceil_div(problem_.seq_q, packing.queries) * (problem_.packed() ? i64{1} : problem_.batch);
+    const i64 most_lines =
+        full_lines + (problem_.packed() ? std::min(problem_.batch, problem_.seq_q / least_queries) + 2 : 0);
+    decode::Split split{.least_tiles = 256 / config.keys, .least_queries = least_queries};
+    if (!call_.deterministic) {
+      const i64 bytes =
+          most_lines * packing.groups.value * packing.rows() * problem_.dim_v * i64{sizeof(float)};
+      split.most_pieces = static_cast<int>(
+          std::max<i64>(std::min<i64>({resident_shares(config) / full_lines,
+                                       most_tiles(config) / split.least_tiles, kMostPartialBytes / bytes}),
+                        1));
+    }
+    split.slots = split.most_pieces > 1 ? 1 : 0;
+    // A share that finds no tile still takes its turn, so there are not many more than are likely to find
+    // one.
+    split.shares =
+        checked_blocks(split.slots > 0 ? most_lines * split.most_pieces
+                                       : std::min(most_lines, full_lines + resident_shares(config) / 2));
+    add_pieces(config, split);
+  }
+
+  void add_pieces(const decode::Config& config, decode::Split split) {
+    const decode::Packing& packing = params_.packing;
+    const i64 teams = checked_blocks(i64{split.shares} * packing.groups.value);
+    const i64 slots = teams * split.slots;
+    split.pieces = plan_.workspace.take<decode::Piece>(slots);
+    split.statistics = plan_.workspace.take<Floats2>(slots * packing.rows());
+    split.sums = plan_.workspace.take<float>(slots * packing.rows() * problem_.dim_v);
+    split.merge_warps = ceil_div(packing.rows() * problem_.dim_v, 512);
+    params_.split = split;
+    if (plan_.tile_q == 0) {
+      plan_.tile_q = packing.queries;
+      plan_.tile_kv = config.keys;
+    }
+    Launch& launch = add_launch(key_of("decode", config, variant_), ceil_div<i64>(teams, config.teams),
+                                config.threads(), params_);
+    launch.shared_bytes = config.shared_bytes();
+    set_source(
+        launch, "attend", [config] { return literal("decode::Config", config); }, config.blocks_per_sm);
+    if (slots == 0) return;
+
+    const Scalar type = problem_.q.type;
+    const decode::MergeParams params{problem_.out,
+                                     problem_.lse,
+                                     problem_.lse_residual,
+                                     problem_.sinks,
+                                     problem_.batch_shape,
+                                     problem_.group.value,
+                                     problem_.dim_v,
+                                     packing,
+                                     split};
+    add_launch(key_of("decode merge", type),
+               ceil_div<i64>(slots * split.merge_warps, decode::kMergeThreads / 32), decode::kMergeThreads,
+               params)
+        .source = [type] {
+      return kernel_source({.name = std::string("foveal_decode_merge_") + name_of(type),
+                            .header = "decode/merge.cuh",
+                            .params = "decode::MergeParams",
+                            .threads = decode::kMergeThreads,
+                            .function = "decode::merge<ElementOf<" + literal(type) + ">>"});
+    };
+  }
+
+  template <class Params>
+  Launch& add_launch(std::string key, i64 blocks, int threads, const Params& params) {
+    if (blocks > INT_MAX)
+      throw Unsupported("batch * heads * rows is past 2^31, the most for one call; split the batch.");
+    Launch& launch = plan_.launches.emplace_back();
+    launch.key = std::move(key);
+    launch.blocks = static_cast<int>(blocks);
+    launch.threads = threads;
+    launch.overlaps_previous = true;
+    launch.set_parameters(params);
+    return launch;
+  }
+
+  // For a kernel that takes `first_argument()`, the variant and the functions.
+  void set_source(Launch& launch, const char* kernel, std::function<std::string()> first_argument,
+                  int blocks_per_sm) const {
+    std::function<std::string()> functions;
+    if (call_.functions != nullptr && (call_.functions->has_mask() || call_.functions->has_score())) {
+      launch.key += call_.functions->key();
+      functions = call_.functions->printer();
+    }
+    launch.source = [=, first = std::move(first_argument), variant = variant_, threads = launch.threads,
+                     stored = problem_.k.type, paged = static_cast<bool>(cache_.table)] {
+      return kernel_source(
+          {.name = std::string("foveal_decode_") + kernel + "_" + name_of(variant.element) +
+                   (stored == Scalar::kF8 ? "_f8" : "") + (paged ? "_paged" : "") + name_of(variant),
+           .header = std::string_view(kernel) == "plain" ? "decode/plain.cuh" : "decode/attend.cuh",
+           .preamble = functions ? functions() : "",
+           .params = "decode::Params",
+           .threads = threads,
+           .blocks_per_sm = blocks_per_sm,
+           .function = std::string("decode::") + kernel + "<" + first() + ", " + literal(variant) +
+                       (functions ? ", Functions>" : ", NoFunctions>")});
+    };
+  }
+
+  Plan& plan_;
+  const Call& call_;
+  const DeviceFacts& device_;
+  decode::Params params_;
+  const Problem& problem_ = params_.problem;
+  const decode::Cache& cache_ = params_.cache;
+  Variant variant_;
+};
+
+}  // namespace
+
+void plan_with_cache(Plan& plan, const Call& call, const DeviceFacts& device, bool portable) {
+  DecodePass pass(plan, call, device);
+  const char* reason = portable ? "FOVEAL_KERNELS asks for it" : reason_for_plain_decoding(call, device);
+  pass.add_prepare(reason == nullptr);
+  if (!pass.has_queries()) return;
+  if (reason == nullptr) return pass.add_attention();
+  plan.notes.push_back(std::string("this is the slow path, with no tensor cores: ") + reason);
+  pass.add_plain();
+}
+
+bool is_decoding(const Call& call, const DeviceFacts& device) {
+  constexpr int kMostQueries = 16;
+  constexpr int kLeastKeys = 256;  // below this the other kernels' one launch is quicker
+  const Problem& problem = call.problem;
+  if (call.gradients != nullptr || problem.dropout.enabled || problem.out_residual) return false;
+  if (problem.batch == 0 || (problem.packed() && call.deterministic)) return false;
+  const int sequences = problem.packed() ? problem.batch : 1;
+  const i64 queries = ceil_div(problem.seq_q, sequences);
+  return queries <= kMostQueries && (queries == 1 || queries * problem.group.value <= kDecodeMaxRows) &&
+         problem.seq_kv / sequences >= kLeastKeys && has_whole_chunks(problem.q, problem.dim) &&
+         reason_for_plain_decoding(call, device) == nullptr;
+}
+
+void plan_decoding(Plan& plan, const Call& call, const DeviceFacts& device) {
+  DecodePass(plan, call, device).add_attention();
+}
+
+}  // namespace foveal::plan
