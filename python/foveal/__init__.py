@@ -1,6 +1,6 @@
 """Exact, fused attention for PyTorch: one call for every variant, forward and backward."""
 
-from . import compat, distributed, masks
+from . import _transformers, compat, distributed, masks
 from ._attention import attention
 from ._backward import attention_backward
 from ._dropout import dropout_mask
@@ -27,3 +27,5 @@ __all__ = [
     "reference",
     "scaled_dot_product_attention",
 ]
+
+_transformers.register()

@@ -1,0 +1,292 @@
+"""attn_implementation="foveal" on tiny random models. test_transformers_pretrained.py has real ones."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import foveal
+from foveal._transformers._hook import after_import
+from models import (
+    assert_generates_as_eager,
+    assert_matches_eager,
+    assert_same_gradients,
+    error_of,
+    launches,
+    outputs_and_gradients,
+    use,
+)
+
+transformers = pytest.importorskip("transformers")
+
+SEQ, WINDOW, VOCABULARY = 24, 5, 50
+# Weights this large make attention sharp, so that a wrong mask shows.
+COMMON = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+ENCODER = {**COMMON, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+ENCODER |= {"num_attention_heads": 4, "initializer_range": 0.2}
+DECODER = {**ENCODER, "num_key_value_heads": 2, "head_dim": 16}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+CONFIGS = {
+    "llama": DECODER,
+    "mistral": {**DECODER, "sliding_window": WINDOW},
+    "gemma2": {**DECODER, "sliding_window": WINDOW, "attn_logit_softcapping": 0.5},
+    "gpt_oss": {**DECODER, **EXPERTS, "sliding_window": WINDOW},
+    "llama4_text": {**DECODER, "moe_layers": [], "intermediate_size_mlp": 32, "attention_chunk_size": 7},
+    "gpt2": {**COMMON, "n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
+    "bloom": {**COMMON, "hidden_size": 32, "n_layer": 1, "n_head": 4},
+    "bert": ENCODER,
+    "modernbert": {**ENCODER, "local_attention": 2 * WINDOW, "cls_token_id": 1, "sep_token_id": 2},
+    "t5": {**COMMON, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 4},
+}
+KINDS = {"bert": "AutoModel", "modernbert": "AutoModel", "t5": "AutoModelForSeq2SeqLM"}
+
+
+def tiny(name, **changes):
+    config = transformers.AutoConfig.for_model(name, **{**CONFIGS[name], **changes})
+    config.decoder_start_token_id = 0
+    auto = getattr(transformers, KINDS.get(name, "AutoModelForCausalLM"))
+    return auto.from_config(config, attn_implementation="foveal").eval()
+
+
+def batch(padding, seq=SEQ):
+    real = torch.ones(3, seq, dtype=torch.int64)
+    if padding == "left":
+        real[1, :7] = real[2, : seq - 2] = 0
+    elif padding == "right":
+        real[1, -7:] = real[2, 2:] = 0
+    elif padding == "holes":
+        real[1, 3:9] = real[2, 1::2] = 0
+    ids = torch.randint(3, VOCABULARY, (3, seq))
+    return {"input_ids": ids, "attention_mask": None if padding == "none" else real}, real
+
+
+def positions_of(*rows):
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+
+
+def assert_no_dense_mask(seen):
+    for launch in seen:
+        assert "mask" not in launch.tensors or launch.tensors["mask"].shape[1:3] == (1, 1)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("t5", "bloom")])
+def test_outputs_and_gradients_are_those_of_eager(name, padding):
+    seen = assert_matches_eager(tiny(name), *batch(padding), layers=2)
+    assert_no_dense_mask(seen)
+    assert not any(launch.biases for launch in seen)
+
+
+def test_options_reach_the_kernel_as_options():
+    def first_layers(name):
+        with launches() as seen:
+            tiny(name)(**batch("left")[0])
+        assert all(launch.options.mask_function is None for launch in seen.forward)
+        return seen.forward
+
+    sliding, full = (launch.options for launch in first_layers("gemma2"))
+    assert (sliding.causal, sliding.window_left, sliding.softcap) == (True, WINDOW - 1, 0.5)
+    assert (full.causal, full.window_left) == (True, None)
+    launch = first_layers("gpt_oss")[0]
+    assert launch.tensors["sinks"].shape == (4,) and launch.tensors["k"].shape[1] == 2
+    local = first_layers("modernbert")[1].options
+    assert (local.causal, local.window_left, local.window_right) == (False, WINDOW, WINDOW)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_a_position_bias_is_shared_by_the_batch(padding):
+    inputs, _ = batch(padding)
+    targets, real = batch("right", seq=10)
+    inputs |= {f"decoder_{name}": value for name, value in targets.items()}
+    seen = assert_matches_eager(tiny("t5"), inputs, real, layers=6)
+    assert_no_dense_mask(seen)
+    assert all(len(launch.biases) == 1 and launch.biases[0].shape[0] == 1 for launch in seen)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "gpt2", "t5"])
+def test_generation_gives_the_tokens_of_eager(name, cache):
+    # The prompt is shorter than the window, and the text longer.
+    inputs, real = batch("ones", seq=4)
+    real[1, :2] = 0
+    _, seen = assert_generates_as_eager(tiny(name), inputs, max_new_tokens=7, cache_implementation=cache)
+    assert_no_dense_mask(seen)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_prompt_may_come_in_pieces(name, cache):
+    model, (inputs, real) = tiny(name), batch("left")
+    expected = use(model, "eager")(**inputs).logits
+    size = {"max_cache_len": 40} if cache == "static" else {}
+    held = getattr(transformers, f"{cache.title()}Cache")(config=model.config, **size)
+    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    use(model, "foveal")
+    with torch.no_grad():
+        pieces = [
+            model(inputs["input_ids"][:, start:end], real[:, :end], **{argument: held}).logits
+            for start, end in [(0, 2), (2, 4), (4, 5), (5, 14), (14, 15), (15, SEQ)]
+        ]
+    assert error_of(torch.cat(pieces, 1)[real.bool()], expected[real.bool()]) < 1e-5
+
+
+def each_alone(model, ids, *rows):
+    use(model, "eager")
+    documents = [document for row, lengths in zip(ids, rows, strict=True) for document in row.split(lengths)]
+    return torch.cat([model(document[None]).logits[0] for document in documents]).view(*ids.shape, -1)
+
+
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens", "both"])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_packed_documents_do_not_see_each_other(name, marked_by):
+    model, ids, rows = tiny(name), torch.randint(VOCABULARY, (2, SEQ)), ([9, 1, 14], [20, 4])
+    # With a cache, Transformers does not look for documents in position_ids.
+    inputs = {"position_ids": positions_of(*rows), "use_cache": marked_by == "cu_seq_lens"}
+    if marked_by != "position_ids":
+        bounds = torch.tensor([0, 9, 10, 24, 44, 48], dtype=torch.int32)
+        inputs |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 20, "max_length_k": 20}
+    with launches() as seen:
+        found = model(ids, **inputs).logits
+    assert error_of(found, each_alone(model, ids, *rows)) < 1e-5
+    assert_no_dense_mask(seen.forward)
+    for launch in seen.forward:
+        assert launch.options.causal and launch.options.window_left == {"mistral": WINDOW - 1}.get(name)
+        assert ("cu_seqlens_q" in launch.tensors) == (marked_by != "position_ids")
+
+
+def test_one_compiled_graph_serves_all_boundaries():
+    model, ids = tiny("mistral", num_hidden_layers=1), torch.randint(VOCABULARY, (1, SEQ))
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    layouts = ([9, 1, 14], [SEQ], [2] * 12)
+    with torch._dynamo.config.patch(error_on_recompile=True), launches() as seen:
+        found = [compiled(ids, position_ids=positions_of(row), use_cache=False).logits for row in layouts]
+    assert len(seen.forward) == len(layouts)
+    for logits, row in zip(found, layouts, strict=True):
+        assert error_of(logits, each_alone(model, ids, row)) < 1e-5
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_dropout(reentrant):
+    def gradients():
+        torch.manual_seed(0)
+        return outputs_and_gradients(model, "foveal", {**inputs, "use_cache": False}, real)[1]
+
+    model, (inputs, real) = tiny("llama", attention_dropout=0.3).train(), batch("right")
+    with launches() as seen:
+        expected = gradients()
+    assert [launch.options.dropout for launch in seen.forward] == [0.3, 0.3]
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_gradients(gradients(), expected, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_users_own_four_axis_mask(dtype):
+    model, ids = tiny("llama"), torch.randint(VOCABULARY, (2, SEQ))
+    visible = (torch.rand(2, 1, SEQ, SEQ) < 0.5) | torch.eye(SEQ, dtype=torch.bool)
+    additive = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    found = model(ids, visible if dtype == torch.bool else additive).logits
+    assert error_of(found, use(model, "eager")(ids, additive).logits) < 1e-5
+
+
+def layer(*arguments, **options):
+    return transformers.AttentionInterface()["foveal"](torch.nn.Module(), *arguments, **options)[0]
+
+
+def causal_mask(implementation, real, **overlays):
+    config = transformers.LlamaConfig(attn_implementation=implementation)
+    make = importlib.import_module("transformers.masking_utils").create_causal_mask
+    return make(config, torch.empty(*real.shape, 0), real, None, **overlays)
+
+
+@pytest.mark.parametrize("kind", ["blocks", "function", "untraceable"])
+def test_a_models_own_additions_to_the_mask(kind):
+    real, blocks = batch("right")[1], torch.randint(-1, 3, (3, SEQ))
+    overlays = {
+        "blocks": {"block_sequence_ids": blocks},
+        "function": {"or_mask_function": lambda b, h, i, j: j < blocks[b, 0] + 4},
+        "untraceable": {"and_mask_function": lambda b, h, i, j: torch.gcd(i, j) < 3},
+    }[kind]
+    q, k, v = torch.randn(3, 3, 2, SEQ, 16).unbind()
+    expected = foveal.reference(q, k, v, layout="bhsd", mask=causal_mask("sdpa", real, **overlays))
+    with launches() as seen:
+        found = layer(q, k, v, causal_mask("foveal", real, **overlays))
+    torch.testing.assert_close(found, expected.transpose(1, 2))
+    assert ("mask" in seen.forward[0].tensors) == (kind == "untraceable")
+
+
+def test_a_sink_for_each_query_and_queries_shared_by_the_batch():
+    q, k, v = torch.randn(1, 2, 5, 16), torch.randn(3, 2, 7, 16), torch.randn(3, 2, 7, 16)
+    sinks = torch.randn(3, 2, 5, 1)
+    weights = torch.cat([q @ k.mT / 4, sinks], -1).softmax(-1)[..., :-1]
+    torch.testing.assert_close(layer(q, k, v, None, sinks=sinks), (weights @ v).transpose(1, 2))
+
+
+def test_a_mask_moves_with_its_layer():
+    real = batch("right")[1]
+    for overlays in ({}, {"block_sequence_ids": real}):
+        mask = causal_mask("foveal", real, **overlays)
+        assert mask.to("cpu") is mask
+        assert layer(*torch.empty(3, 3, 2, SEQ, 16, device="meta"), mask.to("meta")).is_meta
+
+
+def test_a_model_that_bypasses_the_interface_is_refused():
+    with pytest.raises(TypeError, match="patch_sdpa"):
+        tiny("bloom")(**batch("none")[0])
+    mask = causal_mask("foveal", batch("left")[1])
+    for misuse in (lambda: torch.ones(1) + mask, lambda: mask[:, 0], lambda: mask == 0, lambda: mask.bool()):
+        with pytest.raises((TypeError, AttributeError), match="patch_sdpa"):
+            misuse()
+
+
+def test_what_cannot_be_honoured_raises():
+    model, (inputs, real) = tiny("llama"), batch("left")
+    qkv, bounds = torch.randn(3, 3, 2, SEQ + 1, 16), torch.tensor([0, 3 * SEQ])
+    with pytest.raises(ValueError, match="output_attentions"):
+        model(**inputs, output_attentions=True)
+    with pytest.raises(ValueError, match="cu_seq_lens_q"):
+        model(**inputs, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
+    with pytest.raises(ValueError, match="indices"):
+        layer(*qkv, None, indices=torch.zeros(3, SEQ, 2))
+    with pytest.raises(ValueError, match=f"mask for {SEQ} queries"):
+        layer(*qkv, causal_mask("foveal", real))
+
+
+def test_importing_foveal_loads_neither_transformers_nor_cuda():
+    code = "import sys, torch, foveal; sys.exit('transformers' in sys.modules or torch.cuda.is_initialized())"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_registration_works_in_either_order_of_imports(tmp_path, monkeypatch):
+    (tmp_path / "late_library.py").write_text("ready = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    after_import("late_library", lambda module: seen.append(module.ready))
+    assert not seen
+    module = importlib.import_module("late_library")
+    assert seen == [True] and type(module.__loader__) is importlib.machinery.SourceFileLoader
+    after_import("late_library", seen.append)
+    assert seen == [True, sys.modules.pop("late_library")]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["gemma2", "bert", "t5"])
+def test_bfloat16_is_as_close_to_float32_as_eager_is(name):
+    def errors(implementation):
+        out, gradients = outputs_and_gradients(model, implementation, inputs, real)
+        flat = [torch.cat([g.flatten() for g in each.values()]) for each in (gradients, exact_gradients)]
+        return torch.tensor([error_of(out, exact), error_of(*flat)])
+
+    model, (inputs, real) = tiny(name).bfloat16().float().cuda(), batch("right", seq=300)
+    inputs, real = {key: value.cuda() for key, value in inputs.items()}, real.cuda()
+    if name == "t5":
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    exact, exact_gradients = outputs_and_gradients(model, "eager", inputs, real)
+    model.zero_grad()
+    model.bfloat16()
+    assert (errors("foveal") <= 2 * errors("eager")).all()
