@@ -121,6 +121,12 @@ def _largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
 
+class Inaccurate(AssertionError):
+    def __init__(self, message, excess):
+        super().__init__(message)
+        self.excess = excess  # the largest error, over what the rule allows
+
+
 def assert_accurate(name, ours, plain, exact, dtype, cancellation=0.0):
     """The accuracy rule of docs/api.md, for one result of a call whose inputs are `dtype`."""
     assert ours.shape == exact.shape, f"{name} is {list(ours.shape)}, not {list(exact.shape)}"
@@ -142,10 +148,12 @@ def assert_accurate(name, ours, plain, exact, dtype, cancellation=0.0):
     wrong = (errors > allowed).nonzero()
     if len(wrong):
         worst = tuple(int(n) for n in torch.unravel_index(errors.argmax(), errors.shape))
-        raise AssertionError(
+        excess = errors.max().item() / allowed if allowed else math.inf
+        raise Inaccurate(
             f"{name} {list(ours.shape)}: {len(wrong)} elements, from {wrong.amin(0).tolist()} to "
             f"{wrong.amax(0).tolist()}, are off by more than {allowed:.3g}; at {list(worst)} it is "
-            f"{ours[worst]:.6g}, not {exact[worst]:.6g}"
+            f"{ours[worst]:.6g}, not {exact[worst]:.6g}: {excess:.3g} times that",
+            excess,
         )
 
 
@@ -180,8 +188,10 @@ def check(q, k, v, *, wanted=None, out_gradient=None, through_lse=False, **argum
             assert result.dtype == plain[name].dtype, f"{name} is {result.dtype}, not {plain[name].dtype}"
             assert_accurate(name, result, plain[name], exact[name], q.dtype, cancellation.get(name, 0.0))
         except AssertionError as failure:
-            failures.append(str(failure))
-    assert not failures, "\n".join([", ".join(f"{n}={_brief(x)}" for n, x in everything.items()), *failures])
+            failures.append(failure)
+    if failures:
+        lines = [", ".join(f"{n}={_brief(x)}" for n, x in everything.items()), *map(str, failures)]
+        raise Inaccurate("\n".join(lines), max(getattr(each, "excess", math.inf) for each in failures))
     return ours
 
 

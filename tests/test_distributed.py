@@ -1,6 +1,8 @@
 """foveal.distributed: real processes over Gloo, and the ring's ranks one after another on each back end."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 import weakref
@@ -17,6 +19,7 @@ from foveal.distributed._schedule import Schedule
 from support import run
 
 TOOL = Path(__file__).parents[1] / "tools" / "ring_pieces.py"
+EXAMPLE = Path(__file__).parents[1] / "examples" / "long_sequence.py"
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,25 @@ def outcomes(tmp_path_factory):
 def test_on_processes(outcomes, ranks, case):
     found = [of_rank.get(case, "not reached: an earlier case failed") for of_rank in outcomes(ranks)]
     assert set(found) == {"passed"}, "\n".join(found)
+
+
+def test_the_example_under_torchrun(backend):
+    backend.only_on("cpu", "cuda")
+    ranks = 2 if backend.name == "cpu" else min(torch.cuda.device_count(), 2)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    printed = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        + ["--master-addr=127.0.0.1", f"--master-port={port}", EXAMPLE, f"--device={backend.device}"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=600,
+    ).stdout
+    errors = [float(line.split()[-1]) for line in printed.splitlines() if f"on {ranks} ranks" in line]
+    assert len(errors) == 2 and max(errors) < (1e-5 if backend.name == "cpu" else 2**-6)
 
 
 def test_a_group_is_required():

@@ -1,0 +1,31 @@
+"""A few of random_calls.py's calls. That script runs as many as one likes."""
+
+from functools import partial
+
+import pytest
+
+import emulator
+from foveal import _cache, _core
+from random_calls import Kind, try_call
+from support import Backend, run
+
+KINDS = {"cpu": 40, "cuda": 6, "emulator": 4}
+
+
+@pytest.mark.parametrize("number", [pytest.param(n, marks=[pytest.mark.smoke] * (n == 3)) for n in range(40)])
+def test_random_calls(backend, number):
+    if number >= KINDS[backend.name]:
+        backend.only_on("cpu")
+    kind = Kind(1000 + number, backend, longest=600 if backend.name == "cuda" else 100)
+    for draw in range(8 if backend.name == "cuda" else 2):
+        try_call(kind.call(draw))
+
+
+def test_random_calls_have_a_plan_on_every_gpu():
+    for number in range(100):
+        call = Kind(number, Backend("cpu"), longest=300).call(0)
+        call.pop("through_lse", None)
+        both_passes = partial(run, upstream=[call.pop("out_gradient")], **call)
+        for capability, shared_bytes in emulator.SHARED_BYTES.items():
+            facts = _core.runtime.DeviceFacts(capability=capability, shared_bytes=shared_bytes)
+            assert _cache.sources(both_passes, facts)
