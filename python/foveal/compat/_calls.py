@@ -45,7 +45,8 @@ def attend(
     """The output, and the LSE or None."""
     q, k, v = qkv
     with keeping_dtypes(q):
-        if packing is None:
+        if packing is None or not (v.requires_grad and torch.is_grad_enabled()):
+            q, k, v = qkv if packing is None else packing.opened(qkv)
             result = attention(q, k, v, **arguments, return_lse=with_lse)
             return result if with_lse else (result, None)
         out, statistics = _packed.run(packing, *gather(q, k, v, **arguments), with_lse)

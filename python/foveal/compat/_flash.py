@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._with_cache import attention_with_cache
 from ._calls import Arguments, check_axes, keeping_dtypes, spans
 
 PADDED = "batch, seq, heads, dim"
@@ -127,8 +128,6 @@ def with_cache(
     rotary_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """The output, and the LSE or None. `arguments` are those of `attention_with_cache`."""
-    from .. import attention_with_cache
-
     cu_q, new_k = arguments.get("cu_seqlens_q"), arguments.get("new_k")
     check_axes("q", q, PADDED if cu_q is None else PACKED)
     check_axes("k_cache", k_cache, "batch or pages, seq, heads, dim")

@@ -54,13 +54,12 @@ def is_ordinary(tensors: Sequence[Any]) -> bool:
 
 
 def run(packing: Packing, options: Options, tensors: Tensors, with_lse: bool) -> tuple[Tensor, Any]:
-    """As `_autograd.run`."""
-    if tensors[V].requires_grad and torch.is_grad_enabled():
-        if is_ordinary(tensors):
-            return _Packed.apply(packing, options, *tensors)
-        is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-        if is_compiled and not _is_transforming() and type(tensors[V]) in _PLAIN:
-            return torch.ops.foveal.packed_attention(list(packing[:3]), *_operators.pack(options, tensors))
+    """As `_autograd.run`, where the packed tensor needs a gradient."""
+    if is_ordinary(tensors):
+        return _Packed.apply(packing, options, *tensors)
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    if is_compiled and not _is_transforming() and type(tensors[V]) in _PLAIN:
+        return torch.ops.foveal.packed_attention(list(packing[:3]), *_operators.pack(options, tensors))
     return _autograd.run(options, packing.opened(tensors), with_lse)
 
 
@@ -101,10 +100,8 @@ class _Packed(torch.autograd.Function):
         given = (out, statistics, out_gradient, lse_gradient)
         if out_gradient is not None and not torch.is_grad_enabled() and is_ordinary(given):
             return None, None, *_backward(packing, ctx.options, tuple(tensors), wanted, *given)
-        saved = SimpleNamespace(
-            options=ctx.options, saved_tensors=(out, statistics, *packing.opened(tensors))
-        )
-        found = _autograd.differentiate(saved, wanted, out_gradient, statistics_gradient)
+        saved = SimpleNamespace(saved_tensors=(out, statistics, *packing.opened(tensors)))
+        found = _autograd.differentiate(saved, ctx.options, wanted, out_gradient, statistics_gradient)
         if not packing.is_split:
             found = packing.closed(packing.join(found[packing.first : V + 1]), found)
         return None, None, *found
