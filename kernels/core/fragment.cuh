@@ -91,11 +91,18 @@ FOVEAL_INLINE float warp_sum(float value) {
   return value;
 }
 
-// Writes the first `rows` rows and `columns` columns, a multiple of 8, straight to global memory.
-// Neighbouring lanes first trade words, so that each row of a store fills a whole 32-byte sector.
-template <class T, int Columns>
+// Writes the first `rows` rows and `columns` columns, a multiple of 8, straight to global memory, or adds to
+// them. Neighbouring lanes first trade words, so that each row of a store fills a whole 32-byte sector.
+template <bool Adds = false, class T, int Columns>
 FOVEAL_INLINE void store_rows(const PackedFragment<T, Columns>& tile, T* first_row, i64 row_stride, int rows,
                               int columns = Columns) {
+  const auto put = [](auto* at, auto words) FOVEAL_LAMBDA {
+    if constexpr (Adds) {
+      ptx::add_pairs<T>(at, words);
+    } else {
+      ptx::store(at, words);
+    }
+  };
   const bool odd = lane_index() % 2 != 0;
   FOVEAL_UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -109,10 +116,10 @@ FOVEAL_INLINE void store_rows(const PackedFragment<T, Columns>& tile, T* first_r
       const u32 other = ptx::shuffle_xor(odd ? left : right, 1);
       const Words2 words{odd ? other : left, odd ? right : other};
       if (row < rows && 16 * block + (odd ? 8 : 0) < columns)
-        ptx::store(reinterpret_cast<Words2*>(traded + 16 * block), words);
+        put(reinterpret_cast<Words2*>(traded + 16 * block), words);
     }
     if (Columns % 16 != 0 && row < rows && columns >= Columns) {
-      ptx::store(reinterpret_cast<u32*>(line + Columns - 8 + lane_column()), tile.at[Columns / 4 - 2 + half]);
+      put(reinterpret_cast<u32*>(line + Columns - 8 + lane_column()), tile.at[Columns / 4 - 2 + half]);
     }
   }
 }

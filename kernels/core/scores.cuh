@@ -77,8 +77,7 @@ class ScoreHooks {
         scale = factors_.softcap;
       }
       if constexpr (V.alibi) {
-        const View& slopes = problem_.alibi_slopes;
-        const float slope = load_float(slopes.data, slopes.type, slopes.offset(batch_index(), head_));
+        const float slope = alibi_slope();
         FOVEAL_UNROLL
         for (int e = 0; e < kSize; ++e) s[e] = ptx::fma(-slope, distance(e), s[e] * scale);
         scale = 1;
@@ -95,6 +94,10 @@ class ScoreHooks {
           s[e] = Functions::score(arguments_, s[e], b(), h(), i(e), j(e));
         }
       }
+    } else if constexpr (V.alibi) {
+      const float slope = alibi_slope() * ptx::reciprocal(factors_.scale);  // the scale is still to come
+      FOVEAL_UNROLL
+      for (int e = 0; e < kSize; ++e) s[e] = ptx::fma(-slope, distance(e), s[e]);
     }
   }
 
@@ -169,6 +172,11 @@ class ScoreHooks {
   FOVEAL_INLINE int h() const { return head_ + problem_.offsets.head; }
   FOVEAL_INLINE int i(int e) const { return query(e) + problem_.offsets.query; }
   FOVEAL_INLINE int j(int e) const { return key(e) + problem_.offsets.key; }
+
+  FOVEAL_INLINE float alibi_slope() const {
+    const View& slopes = problem_.alibi_slopes;
+    return load_float(slopes.data, slopes.type, slopes.offset(batch_index(), head_));
+  }
 
   // From the diagonal. One conversion serves the whole fragment.
   FOVEAL_INLINE float distance(int e) const {

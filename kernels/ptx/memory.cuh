@@ -87,6 +87,24 @@ FOVEAL_INLINE void add(Floats4* pointer, Floats4 v) {
                : "memory");
 }
 
+// To pairs of 16-bit values, rounding each sum.
+template <class T>
+FOVEAL_INLINE void add_pairs(u32* pointer, u32 pair) {
+  if constexpr (kSame<T, f16>)
+    asm volatile("red.global.add.noftz.f16x2 [%0], %1;" ::"l"(pointer), "r"(pair) : "memory");
+  if constexpr (kSame<T, bf16>)
+    asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(pointer), "r"(pair) : "memory");
+}
+template <class T>
+FOVEAL_INLINE void add_pairs(Words2* pointer, Words2 v) {
+  if constexpr (kSame<T, f16>)
+    asm volatile("red.global.add.noftz.v2.f16x2 [%0], {%1, %2};" ::"l"(pointer), "r"(v.x), "r"(v.y)
+                 : "memory");
+  if constexpr (kSame<T, bf16>)
+    asm volatile("red.global.add.noftz.v2.bf16x2 [%0], {%1, %2};" ::"l"(pointer), "r"(v.x), "r"(v.y)
+                 : "memory");
+}
+
 // Flags between blocks (sm_70). Acquiring empties L1, so a loop polls with `peek`.
 FOVEAL_INLINE int peek(const int* pointer) {
   int value;

@@ -41,9 +41,11 @@ class BackwardConsumer : BackwardBlock<C, V> {
       late_tile_ = -1;
       for (walk_ = work.walk.uniform(); !walk_.done(); walk_.next()) step();
       beside_late_dq<0>([] {}, [] {});
+      release_sent_keys();
       if (ptx::any(works.read().closes_group)) close_keys();
     });
     turns_.close();
+    release_sent_keys();
   }
 
  private:
@@ -58,6 +60,7 @@ class BackwardConsumer : BackwardBlock<C, V> {
     step_block<0>();
     if constexpr (C.key_blocks == 2) step_block<1>();
     late_tile_ = walk_.tile;
+    release_sent_keys();
   }
 
   template <int KeyBlock>
@@ -158,16 +161,21 @@ class BackwardConsumer : BackwardBlock<C, V> {
     const Work work = works.read();
     FOVEAL_UNROLL
     for (int round = 0; round < C.dq_rounds(); ++round) {
-      if constexpr (C.dq_route == kDqSummed) {
-        if (!Piece::holds_columns(piece(round), warp_)) continue;
+      if (!Piece::holds_columns(piece(round), warp_)) continue;
+      if constexpr (C.sums_dq()) {
         pieces[round].add(Piece::sums_of(params.tiles, work.first_tile + late_tile_, piece(round), warp_));
-      } else if constexpr (C.dq_route == kDqDirect) {
+      } else if constexpr (C.writes_dq()) {
         const View& dq = params.gradients.q;
         const int query = late_tile_ * kTileQ;
         T* const matrix = dq.matrix<T>(batch_index<V>(params.common.problem, work.batch), work.head);
-        pieces[round].store({matrix + query * dq.row_stride, dq.row_stride,
-                             lesser(work.sequence.q_rows - query, kTileQ), params.common.factors.scale},
-                            piece(round), warp_);
+        const typename Piece::Rows rows{matrix + query * dq.row_stride, dq.row_stride,
+                                        lesser(work.sequence.q_rows - query, kTileQ),
+                                        params.common.factors.scale};
+        if (C.dq_route == kDqPaired && ptx::any(work.first_key != 0)) {
+          pieces[round].template store<true>(rows, piece(round), warp_);
+        } else {
+          pieces[round].template store<false>(rows, piece(round), warp_);
+        }
       }
     }
   }
@@ -275,30 +283,57 @@ class BackwardConsumer : BackwardBlock<C, V> {
   }
 
   FOVEAL_INLINE void close_keys() {
-    kv.release();
+    constexpr bool kStaged = C.stages_results != 0;
+    if constexpr (!kStaged) kv.release();
+    // Other consumers zero rows of V if ragged, and read all of K for dQ.
+    if constexpr (kStaged && V.ragged) sync_consumers(C.team.consumers);
+    if constexpr (C.makes_dv != 0)
+      write_sums(dv_, 1, this->v_tiles, params.gradients.v, params.dv, params.dv_steps);
+    if constexpr (kStaged && !V.ragged && C.dq_route != kNoDq) sync_consumers(C.team.consumers);
+    if constexpr (C.makes_dk != 0) {
+      write_sums(dk_, params.common.factors.scale, this->k_tiles, params.gradients.k, params.dk,
+                 params.dk_steps);
+    }
+    if constexpr (kStaged) kv.advance();
+    sending_ = kStaged;
+  }
+
+  template <int Width, class Tiles>
+  FOVEAL_INLINE void write_sums(const Fragment<Width> (&sums)[C.key_blocks], float factor, Tiles tiles,
+                                const View& view, const TensorMap& map, const MapSteps& steps) const {
     const Problem& problem = params.common.problem;
     const Work work = works.read();
     const BatchIndex batch = batch_index<V>(problem, work.batch);
+    const int head = problem.group.quotient(work.head);
     FOVEAL_UNROLL
     for (int block = 0; block < C.key_blocks; ++block) {
-      const int key = work.first_key + own_key(block) + 16 * warp_;
-      const auto write = [&]<int Width>(const Fragment<Width>& sums, const View& view, float factor)
-                             FOVEAL_LAMBDA {
-                               PackedFragment<T, Width> rounded;
-                               rounded.pack(sums, factor, factor);
-                               T* const matrix = view.matrix<T>(batch, problem.group.quotient(work.head));
-                               store_rows(rounded, matrix + (work.sequence.kv_first + key) * view.row_stride,
-                                          view.row_stride, work.sequence.kv_rows - key);
-                             };
-      if constexpr (C.makes_dv != 0) write(dv_[block], params.gradients.v, 1);
-      if constexpr (C.makes_dk != 0) write(dk_[block], params.gradients.k, params.common.factors.scale);
+      const int own = own_key(block) + 16 * warp_;
+      const int row = work.sequence.kv_first + work.first_key + own;
+      const int rows = work.sequence.kv_rows - work.first_key - own;
+      PackedFragment<T, Width> rounded;
+      rounded.pack(sums[block], factor, factor);
+      // The copy engine would run on into the next packed sequence.
+      if (C.stages_results != 0 && !(V.ragged && ptx::any(rows < 16))) {
+        tiles[kv.stage()].send(own, rounded, map, coordinates(steps, batch, head, row));
+      } else {
+        store_rows(rounded, view.matrix<T>(batch, head) + row * view.row_stride, view.row_stride, rows);
+      }
     }
+  }
+
+  // A step after `close_keys`, when the copy engine has long been done with them.
+  FOVEAL_INLINE void release_sent_keys() {
+    if (C.stages_results == 0 || !sending_) return;
+    ptx::wait_stores_read<0>();
+    kv.release_previous();
+    sending_ = false;
   }
 
   const int consumer_, warp_;  // the warp counts within the consumer
   const Turns<C.team> turns_;
   Pipeline<C.ds_stages> ds_reader_;
   int piece_;
+  bool sending_ = false;
 
   Walk<V.mapped> walk_;
   Range clear_queries_;  // queries that see all of this consumer's keys

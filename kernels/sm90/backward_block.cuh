@@ -91,7 +91,8 @@ struct BackwardBlock {
       WorkItem item{};
       if (schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_kv, problem.seq_kv, kTileKv,
                                   item)) {
-        load_line(item, index);
+        FOVEAL_NO_UNROLL
+        for (int n = 0; n < (C.dq_route == kDqPaired ? 2 : 1); ++n, ++item.tile) load_line(item, index);
       }
     }
     works.publish({});
@@ -109,7 +110,7 @@ struct BackwardBlock {
     const BatchIndex batch = batch_index<V>(problem, item.batch);
     // With no float32 sum to start from zero, every row of dQ must come from here.
     const Range queries =
-        C.dq_route == kDqDirect ? Range{0, sequence.q_rows} : sequence.queries_of_any({key, key + kTileKv});
+        C.writes_dq() && key == 0 ? Range{0, sequence.q_rows} : sequence.queries_of_any({key, key + kTileKv});
     const int group = problem.group.value;
     for (int member = 0; member < group; ++member) {
       const int head = item.head * group + member;

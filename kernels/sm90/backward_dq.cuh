@@ -14,7 +14,7 @@ class DqConsumer : LineReader<C, V, Functions, DqParams> {
   using Reader = LineReader<C, V, Functions, DqParams>;
   using Work = typename Reader::Work;
   using T = ElementOf<V.element>;
-  using Reader::consumer_, Reader::keep_, Reader::scores_, Reader::turns_, Reader::walk_, Reader::warp_;
+  using Reader::consumer_, Reader::scores_, Reader::turns_, Reader::walk_, Reader::warp_;
   using Reader::k, Reader::kTileKv, Reader::params, Reader::q, Reader::v, Reader::works;
 
  public:
@@ -81,7 +81,7 @@ class DqConsumer : LineReader<C, V, Functions, DqParams> {
   FOVEAL_INLINE void recompute_weights() {
     this->take_bias();
     this->modify_scores(memory_);
-    if constexpr (V.streams_bias()) this->bias.release_after_loads();
+    this->release_bias();
     FOVEAL_UNROLL
     for (int e = 0; e < kTileKv / 2; ++e) {
       const float(&stats)[3] = stats_[half_of(e)];
@@ -94,7 +94,7 @@ class DqConsumer : LineReader<C, V, Functions, DqParams> {
   }
 
   FOVEAL_INLINE void differentiate() {
-    if constexpr (V.dropout) keep_.drop(gradient_);
+    this->drop(gradient_);
     FOVEAL_UNROLL
     for (int e = 0; e < kTileKv / 2; ++e)
       gradient_[e] = scores_[e] * (gradient_[e] - stats_[half_of(e)][kDeltaPlane]);

@@ -54,8 +54,9 @@ struct DqPiece {
       ptx::add(reinterpret_cast<Floats4*>(sums) + 32 * n + lane_index(), four(n));
   }
 
+  template <bool Adds>
   FOVEAL_INLINE void store(const Rows& dq, int piece, int warp) const {
-    store(values, dq, first_row(piece) + 16 * warp, first_column(piece));
+    put<Adds>(values, dq, first_row(piece) + 16 * warp, first_column(piece));
   }
 
   // From a warp's sums to dQ, with `Step` columns in flight at a time.
@@ -65,9 +66,9 @@ struct DqPiece {
     constexpr int kWhole = kWidth / Step * Step;
     FOVEAL_NO_UNROLL
     for (int column = 0; column < kWhole; column += Step)
-      store(load<Step>(sums, column), dq, row, first_column(piece) + column);
+      put<false>(load<Step>(sums, column), dq, row, first_column(piece) + column);
     if constexpr (kWhole < kWidth)
-      store(load<kWidth - kWhole>(sums, kWhole), dq, row, first_column(piece) + kWhole);
+      put<false>(load<kWidth - kWhole>(sums, kWhole), dq, row, first_column(piece) + kWhole);
   }
 
  private:
@@ -91,12 +92,12 @@ struct DqPiece {
   }
 
   // `row` and `column` are those of the product.
-  template <int Columns>
-  static FOVEAL_INLINE void store(const Fragment<Columns>& run, const Rows& dq, int row, int column) {
+  template <bool Adds, int Columns>
+  static FOVEAL_INLINE void put(const Fragment<Columns>& run, const Rows& dq, int row, int column) {
     PackedFragment<T, Columns> packed;
     packed.pack(run, dq.scale, dq.scale);
     if constexpr (C.dq_transposed == 0) {
-      store_rows(packed, dq.first + row * dq.stride + column, dq.stride, dq.rows - row);
+      store_rows<Adds>(packed, dq.first + row * dq.stride + column, dq.stride, dq.rows - row);
     } else {
       FOVEAL_UNROLL
       for (int n = 0; n < Columns; n += 16) {
@@ -104,8 +105,8 @@ struct DqPiece {
           return n / 4 + w < Columns / 4 ? ptx::transpose_matrix(packed.at[n / 4 + w]) : 0;
         };
         const PackedFragment<T, 16> block{{turned(0), turned(2), turned(1), turned(3)}};
-        store_rows(block, dq.first + (column + n) * dq.stride + row, dq.stride,
-                   lesser(dq.rows - column, Columns) - n, C.dim % 16 == 0 ? 16 : C.dim - row);
+        store_rows<Adds>(block, dq.first + (column + n) * dq.stride + row, dq.stride,
+                         lesser(dq.rows - column, Columns) - n, C.dim % 16 == 0 ? 16 : C.dim - row);
       }
     }
   }

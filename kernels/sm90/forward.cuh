@@ -18,9 +18,9 @@ class ForwardConsumer : LineReader<C, V, Functions, ForwardParams> {
   using Work = typename Reader::Work;
   using T = ElementOf<V.element>;
   using Softmax = OnlineSoftmax<V.exact_scores>;
-  using Reader::bias, Reader::k, Reader::kTileKv, Reader::params, Reader::q, Reader::v, Reader::works;
-  using Reader::consumer_, Reader::keep_, Reader::scores_, Reader::turns_, Reader::walk_, Reader::warp_;
+  using Reader::consumer_, Reader::scores_, Reader::turns_, Reader::walk_, Reader::warp_;
   using Reader::has_tile, Reader::start_scores, Reader::take_bias;
+  using Reader::k, Reader::kTileKv, Reader::params, Reader::q, Reader::v, Reader::works;
   // Where registers allow, the bias is read before the products crowd shared memory.
   static constexpr bool kEarlyBias = C.dim_v <= 64;
 
@@ -109,7 +109,7 @@ class ForwardConsumer : LineReader<C, V, Functions, ForwardParams> {
 
     if constexpr (!kEarlyBias) take_bias();
     modify_scores();
-    if constexpr (V.streams_bias()) bias.release_after_loads();
+    this->release_bias();
     const bool guessed = kMayGuess && guessing_ && guess();
     if (!guessed) {
       softmax_.update(scores_, common.factors.scale_log2, carry_);
@@ -144,7 +144,7 @@ class ForwardConsumer : LineReader<C, V, Functions, ForwardParams> {
 
   FOVEAL_INLINE void round_weights() {
     weights_.pack(scores_);
-    if constexpr (V.dropout) keep_.drop(weights_);
+    this->drop(weights_);
     pin(weights_);
   }
 
@@ -176,14 +176,10 @@ class ForwardConsumer : LineReader<C, V, Functions, ForwardParams> {
 
     // The copy engine would run on into the next packed sequence.
     if (C.stages_out != 0 && !(V.ragged && ptx::any(rows < 16))) {
-      const auto staged = this->out_tiles[warp_];
       ptx::wait_stores_read<0>();
       ptx::sync_warp();
-      staged.template write<false>(0, rounded);
-      ptx::fence_async_shared();
-      ptx::sync_warp();
-      if (ptx::elect_one())
-        staged.store(params.out, coordinates(common.out_steps, batch, work.head, first_row));
+      this->out_tiles[warp_].send(0, rounded, params.out,
+                                  coordinates(common.out_steps, batch, work.head, first_row));
     } else {
       const View& out = problem.out;
       store_rows(rounded, out.matrix<T>(batch, work.head) + first_row * out.row_stride, out.row_stride, rows);

@@ -17,11 +17,14 @@ struct ForwardBlock {
   static constexpr int kTileQ = C.tile_q();
   static constexpr int kTileKv = C.tile_kv;
   static constexpr ForwardLayout kLayout{C, V};
+  static constexpr bool kStreamsBias = V.streams_bias() && C.keeps_bias == 0;
+  static constexpr int kDrawingWarps = C.draws_ahead != 0 ? 3 : 0;
 
   struct alignas(16) Work {
     Walk<V.mapped> walk;  // never empty, except to say that no work is left
     int first_query;
     int batch, head;
+    bool renews_bias;
     Words2 stream;
     Sequence sequence;
   };
@@ -38,32 +41,72 @@ struct ForwardBlock {
   Pipeline<C.q_stages> q{base + kLayout.control, 1};
   Pipeline<C.k_stages> k{base + kLayout.control, 2};
   Pipeline<C.v_stages> v{base + kLayout.control, 3};
-  Pipeline<C.bias_stages> bias{base + kLayout.control, 4};
+  Pipeline<C.keeps_bias != 0 ? 1 : C.bias_stages> bias{base + kLayout.control, 4};
+  Pipeline<greater(C.draws_ahead, 1)> keep{base + kLayout.control, 5};
 
   FOVEAL_INLINE void initialise() const {
     constexpr int kReaders = 4 * C.team.consumers;
-    works.initialise(1, kReaders);
+    works.initialise(1, kReaders + kDrawingWarps);
     q.initialise(1, kReaders);
     k.initialise(1, kReaders);
     v.initialise(1, kReaders);
     bias.initialise(1, kReaders);
+    if constexpr (C.draws_ahead != 0) keep.initialise(kDrawingWarps, kReaders);
     ptx::fence_mbarrier_init();
   }
 
   FOVEAL_INLINE void produce() {
     const Problem& problem = params.common.problem;
     const Schedule& schedule = params.common.schedule;
-    for (int index = ptx::block_index(); index < schedule.items; index = next_item(schedule, index)) {
+    ptx::Coordinates kept{0, -1};  // the bias in shared memory
+    const auto take = [&](int index) FOVEAL_LAMBDA {
       WorkItem item{};
-      if (schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_q, problem.seq_q, kTileQ, item)) {
-        produce_line(item);
-      }
+      if (schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_q, problem.seq_q, kTileQ, item))
+        produce_line(item, kept);
+    };
+    if constexpr (C.keeps_bias != 0) {
+      // A block has one line, of a run of units that mostly share their bias.
+      const i64 runs = ptx::block_count() / schedule.lines;
+      const int run = ptx::block_index() / schedule.lines;
+      const auto end = static_cast<int>((run + 1) * i64{schedule.units} / runs);
+      for (auto unit = static_cast<int>(run * i64{schedule.units} / runs); unit < end; ++unit)
+        take(unit * schedule.lines + ptx::block_index() % schedule.lines);
+    } else {
+      for (int index = ptx::block_index(); index < schedule.items; index = next_item(schedule, index))
+        take(index);
     }
     works.publish({});
   }
 
+  FOVEAL_INLINE u32 keep_bits(int row) const {
+    return base + kLayout.keep + (keep.stage() * kTileQ + row) * C.keep_row_bytes();
+  }
+
+  FOVEAL_INLINE void draw_ahead() {
+    constexpr u32 kRuns = ceil_div(kTileKv, 32);
+    const CommonParams& common = params.common;
+    for (works.wait_full(); ptx::any(!works.read().walk.done()); works.wait_full()) {
+      const Work work = works.read();
+      for (auto walk = work.walk.uniform(); !walk.done(); walk.next()) {
+        keep.wait_empty();
+        FOVEAL_NO_UNROLL
+        for (u32 n = ptx::thread_index() - 32; n < kTileQ * kRuns; n += 32 * kDrawingWarps) {
+          const int row = static_cast<int>(n / kRuns);
+          const int run = static_cast<int>(n % kRuns);
+          ptx::store_shared(
+              keep_bits(row) + 4 * run,
+              keep_run<V.dropout_straddles>(work.stream, common.threshold, common.problem.offsets,
+                                            work.first_query + row, walk.tile * kTileKv + 32 * run));
+        }
+        keep.fill();
+        keep.advance();
+      }
+      works.release();
+    }
+  }
+
  private:
-  FOVEAL_INLINE void produce_line(const WorkItem& item) {
+  FOVEAL_INLINE void produce_line(const WorkItem& item, ptx::Coordinates& kept) {
     const CommonParams& common = params.common;
     const Problem& problem = common.problem;
     const Sequence sequence = sequence_of<V.ragged>(problem, item.batch);
@@ -74,19 +117,34 @@ struct ForwardBlock {
                                      common.tile_map.line(batch, item.head, item.line));
     if (walk.done()) walk = walk.single();  // all hidden, and gives the zeros that the rows need
     const Words2 stream = V.dropout ? stream_of(problem, item.batch, item.head) : Words2{};
-    works.publish({walk, query, item.batch, item.head, stream, sequence});
+    const ptx::Coordinates at = coordinates(common.bias_steps, batch, item.head, query);
+    const bool renews_bias =
+        C.keeps_bias != 0 && (at.row != kept.row || at.head != kept.head || at.batch != kept.batch);
+    works.publish({walk, query, item.batch, item.head, renews_bias, stream, sequence});
+    if (renews_bias) load_line_of_bias(kept = at);
 
     const int kv_head = problem.group.quotient(item.head);
     load_queries(batch, item.head, sequence.q_first + query);
     for (; !walk.done(); walk.next()) {
       const int key = walk.tile * kTileKv;
       load_next(k, k_tiles, params.k, coordinates(common.k_steps, batch, kv_head, sequence.kv_first + key));
-      if constexpr (V.streams_bias()) {
+      if constexpr (kStreamsBias) {
         load_next(bias, bias_tiles, params.bias, coordinates(common.bias_steps, batch, item.head, query, key),
                   bias_eviction(common));
       }
       load_next(v, v_tiles, params.v, coordinates(common.v_steps, batch, kv_head, sequence.kv_first + key));
     }
+  }
+
+  FOVEAL_INLINE void load_line_of_bias(ptx::Coordinates at) {
+    bias.wait_empty();
+    if (ptx::elect_one()) {
+      const u32 barrier = bias.expect(C.bias_stages * bias_tiles.kBytes);
+      FOVEAL_NO_UNROLL
+      for (int tile = 0; tile < C.bias_stages; ++tile, at.column += kTileKv)
+        bias_tiles[tile].load(params.bias, at, barrier);
+    }
+    bias.advance();
   }
 
   FOVEAL_INLINE void load_queries(const BatchIndex& batch, int head, int row) {
@@ -121,6 +179,11 @@ class LineReader : protected ForwardBlock<C, V, Params> {
     works.wait_full();
     const Work work = works.read();
     const Sequence& sequence = work.sequence;
+    if (C.keeps_bias != 0 && ptx::any(work.renews_bias)) {
+      if (has_bias_) bias.release_after_loads();
+      bias.wait_full();
+      has_bias_ = true;
+    }
     // Rows past the sequence's end are never written, so they need no mask.
     const Range queries{own_query(work), lesser(own_query(work) + kGroupRows, sequence.q_rows)};
     walk_ = work.walk.uniform();
@@ -148,7 +211,8 @@ class LineReader : protected ForwardBlock<C, V, Params> {
       skip(k);
       turns_.wait();
       turns_.pass();
-      if constexpr (V.streams_bias()) skip(bias);
+      if constexpr (Block::kStreamsBias) skip(bias);
+      if constexpr (C.draws_ahead != 0) skip(this->keep);
       skip(v);
     }
     works.release();
@@ -157,10 +221,12 @@ class LineReader : protected ForwardBlock<C, V, Params> {
   FOVEAL_INLINE int own_query(const Work& work) const { return work.first_query + consumer_ * kGroupRows; }
 
   FOVEAL_INLINE void take_bias() {
-    if constexpr (V.streams_bias()) {
-      bias.wait_full();
-      this->bias_tiles[bias.stage()].template read<false>(16 * warp_, bias_);
-    }
+    if constexpr (Block::kStreamsBias) bias.wait_full();
+    if constexpr (V.streams_bias())
+      this->bias_tiles[C.keeps_bias != 0 ? walk_.tile : bias.stage()].template read<false>(16 * warp_, bias_);
+  }
+  FOVEAL_INLINE void release_bias() {
+    if constexpr (Block::kStreamsBias) bias.release_after_loads();
   }
 
   FOVEAL_INLINE void start_scores() {
@@ -175,12 +241,23 @@ class LineReader : protected ForwardBlock<C, V, Params> {
   }
 
   FOVEAL_INLINE void draw_keep_bits() {
-    if constexpr (V.dropout) {
+    if constexpr (V.dropout && C.draws_ahead == 0) {
       const Work work = works.read();
       keep_.template draw<V.dropout_straddles>(work.stream, params.common.threshold,
                                                params.common.problem.offsets, work.first_query + 16 * warp_,
                                                first_key());
       pin(keep_);  // drawn while the product runs
+    }
+  }
+
+  template <class Values>
+  FOVEAL_INLINE void drop(Values& values) {
+    if constexpr (C.draws_ahead != 0) {
+      this->keep.wait_full();
+      StoredKeepBits<kTileKv>(this->keep_bits(16 * warp_)).drop(values);
+      this->keep.release();
+    } else if constexpr (V.dropout) {
+      keep_.drop(values);
     }
   }
 
@@ -206,14 +283,15 @@ class LineReader : protected ForwardBlock<C, V, Params> {
   const Turns<C.team> turns_;
   Walk<V.mapped> walk_;
   Fragment<kTileKv> scores_;
-  KeepBits<kTileKv> keep_;
 
  private:
   FOVEAL_INLINE int first_key() const { return walk_.tile * kTileKv; }
 
   int own_end_;       // this consumer sees no tile from here on
   Range clear_keys_;  // keys that all its queries see
+  bool has_bias_ = false;
   StreamedBias<V, kTileKv> bias_;
+  KeepBits<kTileKv> keep_;
 };
 
 template <ForwardConfig C, Variant V, class Consumer, class Params>
@@ -223,6 +301,7 @@ FOVEAL_INLINE void run_lines(const Params& params) {
   if (warp < 4) {
     ptx::shrink_registers<C.team.producer_registers>();
     if (warp == 0) block.produce();
+    if (C.draws_ahead != 0 && warp != 0) block.draw_ahead();
   } else {
     ptx::grow_registers<C.team.consumer_registers()>();
     Consumer(block, warp - 4).run();

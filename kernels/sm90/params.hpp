@@ -52,10 +52,10 @@ struct DqParams {
 };
 
 struct BackwardParams {
-  TensorMap q, k, v, dout, bias, dbias;
+  TensorMap q, k, v, dout, bias, dbias, dk, dv;
   CommonParams common;
   Gradients gradients;
-  MapSteps dbias_steps;
+  MapSteps dbias_steps, dk_steps, dv_steps;
   QueryTiles tiles;
   DqProgress progress;
 };

@@ -46,6 +46,10 @@ class Pipeline {
     arrive_as_warp(empty());
     advance();
   }
+  // Of a stage that the warp has already advanced from.
+  FOVEAL_INLINE void release_previous() const {
+    arrive_as_warp(barriers_ + 8 * (Stages + (count_ + Stages - 1) % Stages));
+  }
   // For a buffer that the warp has read itself: an arrival does not wait for loads in flight, and the copy
   // engine would overwrite what they have yet to read.
   FOVEAL_INLINE void release_after_loads() {
@@ -142,6 +146,7 @@ FOVEAL_INLINE int start_block(const Block& block, const Maps&... maps) {
   return ptx::uniform(ptx::thread_index() / 32);
 }
 
+FOVEAL_INLINE void sync_consumers(int consumers) { ptx::barrier_sync(7, consumers * kGroupThreads); }
 FOVEAL_INLINE void sync_consumer(int consumer) { ptx::barrier_sync(8 + consumer, kGroupThreads); }
 
 }  // namespace foveal::sm90

@@ -122,6 +122,16 @@ struct SharedTile {
     }
   }
 
+  // By a warp: sends its fragment to global memory through the tile's 16 rows from `first`, as one box high.
+  template <class T>
+  FOVEAL_INLINE void send(int first, const PackedFragment<T, Columns>& fragment, const TensorMap& map,
+                          ptx::Coordinates at) const {
+    write<false>(first, fragment);
+    ptx::fence_async_shared();
+    ptx::sync_warp();
+    if (ptx::elect_one()) from(first).store(map, at);
+  }
+
   // The copy engine clips at a tensor's end, not a sequence's, and 0 * NaN is NaN. So each consumer that
   // is about to read the tile zeroes the rows whose position, from `first`, is not `valid`.
   FOVEAL_INLINE void zero_outside(Range valid, int first, int consumer) const {

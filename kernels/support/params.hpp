@@ -6,7 +6,7 @@
 namespace foveal {
 
 constexpr int kSupportThreads = 256;
-constexpr int kCopyTile = 64;
+constexpr int kCopyTileBits = 12;  // a tile has 4,096 elements
 constexpr int kCopyAxes = kMaxBatchAxes + 3;
 
 struct CopyAxis {
@@ -20,6 +20,7 @@ struct CopyParams {
   void* to;
   CopyAxis axis[kCopyAxes];
   Divisor blocks[kCopyAxes];  // along each axis
+  int tile_bits[2];           // its extents, as powers of two
 };
 
 struct DropoutMaskParams {

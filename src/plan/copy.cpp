@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <climits>
 #include <cstdlib>
 
@@ -58,9 +59,15 @@ void add_copy(Plan& plan, void* to, Scalar to_type, const void* from, Scalar fro
   axes.resize(kCopyAxes);
 
   CopyParams params{from, to};
+  // Square, unless an axis is shorter than that.
+  const auto bits = [&](int n) {
+    return static_cast<int>(std::bit_width(static_cast<u64>(axes[n].extent - 1)));
+  };
+  params.tile_bits[0] = std::min(bits(0), std::max(kCopyTileBits / 2, kCopyTileBits - bits(1)));
+  params.tile_bits[1] = kCopyTileBits - params.tile_bits[0];
   i64 blocks = 1;
   for (int n = 0; n < kCopyAxes; ++n) {
-    const i64 along = n < 2 ? ceil_div<i64>(axes[n].extent, kCopyTile) : axes[n].extent;
+    const i64 along = n < 2 ? ceil_div(axes[n].extent, i64{1} << params.tile_bits[n]) : axes[n].extent;
     blocks *= along;
     if (blocks > INT_MAX) throw Unsupported("A tensor is too large to copy; make it contiguous.");
     params.axis[n] = axes[n];
@@ -81,7 +88,7 @@ void add_copy(Plan& plan, void* to, Scalar to_type, const void* from, Scalar fro
   };
   launch.blocks = static_cast<int>(blocks);
   launch.threads = kSupportThreads;
-  launch.shared_bytes = turn ? kCopyTile * (kCopyTile + 1) * 4 : 0;
+  launch.shared_bytes = turn ? 4 * ((1 << kCopyTileBits) + (1 << params.tile_bits[1])) : 0;
   launch.overlaps_previous = true;
   launch.set_parameters(params);
 }

@@ -128,7 +128,7 @@ class BackwardPass : Sm90Pass {
 
   template <class Params>
   void add_input_maps(Launch& launch, Params& params, int tile_q, int tile_kv) const {
-    launch.maps.reserve(6);
+    launch.maps.reserve(8);
     const auto map = [&](std::size_t offset, const View& view, Matrix size, int rows) {
       return add_map(launch, offset, view, extents_of(view, size), rows,
                      round_up(std::max(size.columns, 1), 8));
@@ -152,7 +152,8 @@ class BackwardPass : Sm90Pass {
     common.tile_map = tile_map_;
     // Q and dO, and the float32 sums of dQ.
     const i64 bytes = static_cast<i64>(problem_.seq_q) * (6 * problem_.dim + 2 * problem_.dim_v);
-    const Lines lines{problem_.kv_heads, problem_.seq_kv, config.tile_kv(), bytes * problem_.group.value};
+    const int keys = config.tile_kv() * (config.dq_route == sm90::kDqPaired ? 2 : 1);
+    const Lines lines{problem_.kv_heads, problem_.seq_kv, keys, bytes * problem_.group.value};
     if (skips_tiles(problem_, variant)) {
       common.schedule = balanced_schedule(problem_, lines, device_, false);
       common.schedule.counter = counter;
@@ -169,6 +170,13 @@ class BackwardPass : Sm90Pass {
       params.dbias_steps = add_map(launch, offsetof(BackwardParams, dbias), dbias,
                                    Extents::of_scores(problem_, dbias), config.tile_q, config.tile_kv());
     }
+    const auto map_result = [&](std::size_t offset, const View& view, Matrix size) {
+      return add_map(launch, offset, view, extents_of(view, size), 16, padded(size.columns));
+    };
+    if (config.stages_results != 0 && config.makes_dk != 0)
+      params.dk_steps = map_result(offsetof(BackwardParams, dk), gradients_.k, k_size());
+    if (config.stages_results != 0 && config.makes_dv != 0)
+      params.dv_steps = map_result(offsetof(BackwardParams, dv), gradients_.v, v_size());
     launch.set_parameters(params);
     add_launch(std::move(launch), config.uses_ds != 0 ? "backward" : "backward_dv", config, variant,
                common.schedule.items, sm90::BackwardLayout(config, variant).bytes);

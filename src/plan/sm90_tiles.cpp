@@ -31,6 +31,7 @@ void apply_overrides(ForwardConfig& c) {
                    {"v_stages", &c.v_stages},
                    {"bias_stages", &c.bias_stages},
                    {"guesses", &c.guesses},
+                   {"draws_ahead", &c.draws_ahead},
                    {"stages_out", &c.stages_out}});
 }
 
@@ -117,6 +118,23 @@ ForwardRow forward_row(const TileQuery& query, const Variant& variant, const Dev
   return *best;
 }
 
+// Keeps a line of the bias in shared memory, if it fits and a block would use it for many lines.
+void keep_shared_bias(ForwardConfig& c, const TileQuery& query, const Variant& variant,
+                      const DeviceFacts& device) {
+  constexpr int kLeastUses = 4;
+  const int lines = ceil_div(query.seq_q, c.tile_q());
+  const int blocks = device.multiprocessors * c.team.blocks_per_sm;
+  ForwardConfig kept = c;
+  kept.bias_stages = ceil_div(query.seq_kv, c.tile_kv);
+  // Each block has the same line throughout, so lines must be alike and divide the blocks well.
+  kept.keeps_bias = int{variant.streams_bias() && query.bias_sharers >= 2 * kLeastUses &&
+                        (!query.triangular || lines == 1) &&
+                        query.units * lines >= i64{kLeastUses} * blocks && 16 * (blocks % lines) <= blocks};
+  override_members("forward.", {{"keeps_bias", &kept.keeps_bias}});
+  if (kept.keeps_bias != 0 && kept.bias_stages <= 8 && fits<sm90::ForwardLayout>(kept, variant, device))
+    c = kept;
+}
+
 }  // namespace
 
 ForwardConfig forward_config(const TileQuery& query, const Variant& variant, const DeviceFacts& device) {
@@ -138,15 +156,17 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   apply_overrides(c);
   while (c.tile_kv > 32 && !fits<sm90::ForwardLayout>(c, variant, device))
     c.tile_kv = (c.tile_kv - 1) / 32 * 32;
+  keep_shared_bias(c, query, variant, device);
+  const auto bias_stages = [&c](int stages) { return c.keeps_bias != 0 ? c.bias_stages : stages; };
   // The copy engine must not overtake the parked sums of a precise call.
   spend_shared_memory<sm90::ForwardLayout>(c, variant, device,
-                                           {{&c.bias_stages, 2},
+                                           {{&c.bias_stages, bias_stages(2)},
                                             {&c.k_stages, 2 + c.guesses},
                                             {&c.q_stages, 2},
                                             {&c.stages_out, int{!variant.out_residual}},
                                             {&c.k_stages, 3},
                                             {&c.v_stages, 3},
-                                            {&c.bias_stages, 3},
+                                            {&c.bias_stages, bias_stages(3)},
                                             {&c.q_stages, 3},
                                             {&c.k_stages, 4},
                                             {&c.v_stages, 4}});
@@ -155,12 +175,27 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
 
 namespace {
 
+sm90::DqRoute dq_route(const BackwardConfig& c, const TileQuery& query, const Variant& variant,
+                       const DeviceFacts& device) {
+  // The first tile of keys must visit every query.
+  if (query.seq_kv == 0 || query.seq_kv > 2 * c.tile_kv() || query.packed || variant.mapped)
+    return sm90::kDqSummed;
+  if (query.seq_kv <= c.tile_kv()) return sm90::kDqDirect;
+  // Pairs are half as many to spread over the GPU, and the passes that they save take a quarter of the time.
+  const auto rounds = [&](i64 lines) {
+    return ceil_div<i64>(lines * query.units / query.group, device.multiprocessors);
+  };
+  int paired = int{8 * rounds(1) <= 5 * rounds(2)};
+  override_members("backward.", {{"paired", &paired}});
+  return paired != 0 ? sm90::kDqPaired : sm90::kDqSummed;
+}
+
 // Chooses how dQ is cut into pieces, and then the stages.
 void complete(BackwardConfig& c, const TileQuery& query, const Variant& variant, const DeviceFacts& device) {
-  const bool holds_all_keys =
-      query.seq_kv > 0 && query.seq_kv <= c.tile_kv() && !variant.ragged && !variant.mapped;
-  if (c.dq_route != sm90::kNoDq && holds_all_keys) c.dq_route = sm90::kDqDirect;
-  c.dq_transposed = int{c.sums_dq() && (c.tile_q % kGroupRows != 0 || (c.dim > 96 && c.dim % 128 != 0))};
+  if (c.dq_route != sm90::kNoDq) c.dq_route = dq_route(c, query, variant, device);
+  c.dq_transposed = int{c.dq_route != sm90::kNoDq &&
+                        ((c.tile_q % kGroupRows != 0 && c.tile_q < query.seq_q) ||
+                         (c.sums_dq() && c.tile_q % kGroupRows != 0) || (c.dim > 96 && c.dim % 128 != 0))};
   c.dq_splits = 1;
   if (c.dq_pieces() == 1 && c.team.consumers == 2 && c.dq_transposed == 0 && c.dim % 128 == 0)
     c.dq_splits = 2;
@@ -179,6 +214,8 @@ void complete(BackwardConfig& c, const TileQuery& query, const Variant& variant,
                                              {&c.kv_stages, kv_stages},
                                              {&c.q_stages, 3},
                                              {&c.dout_stages, 3}});
+  c.stages_results = int{c.kv_stages == 2 && c.uses_ds != 0};
+  override_members("backward.", {{"stages_results", &c.stages_results}});
 }
 
 }  // namespace
@@ -202,7 +239,9 @@ BackwardConfigs backward_configs(const TileQuery& query, Wanted wanted, const Va
   if (!variant.dropout) c.team.producer_registers = 24;
 
   int columns = query.dim + query.dim_v;
-  if (most_queries(columns) < 48) {
+  int apart = int{most_queries(columns) < 48};
+  override_members("backward.", {{"separate_dv", &apart}});
+  if (apart != 0) {
     configs.separate_dv = wanted.dv && wanted.ds;
     if (configs.separate_dv) c.makes_dv = 0;
     columns = widest;

@@ -90,6 +90,7 @@ TileQuery TiledPass::tile_query() const {
           units,
           problem_.bounds.left < kUnbounded || problem_.bounds.right < kUnbounded || variant_.mapped,
           call_.functions != nullptr && call_.functions->has_score(),
+          problem_.packed(),
           problem_.group.value};
 }
 

@@ -19,7 +19,9 @@ struct TileQuery {
   i64 units;        // heads times batch
   bool triangular;  // a diagonal bounds the keys
   bool has_score_function;
-  int group;  // query heads for each key head
+  bool packed;
+  int group;             // query heads for each key head
+  int bias_sharers = 1;  // neighbouring sequences or heads that have the same streamed bias
 };
 
 struct Wanted {

@@ -71,8 +71,9 @@ Variant variant_of(const Call& call) {
     variant.bias[n] = {bias.type, bias.row_stride != 0, bias.column_stride == 1};
   }
   const bool ordinary_scale = problem.scale > 1e-20 && problem.scale <= 16;
-  variant.exact_scores = !ordinary_scale || variant.softcap || variant.alibi || variant.biases > 0 ||
-                         (call.functions != nullptr && call.functions->has_score());
+  variant.exact_scores = !ordinary_scale || variant.softcap ||
+                         (variant.alibi && (size_of(variant.element) > 2 || problem.scale < 1e-4)) ||
+                         variant.biases > 0 || (call.functions != nullptr && call.functions->has_score());
   return variant;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "emulator/instructions.hpp"
+#include "ptx/math.cuh"
 
 namespace foveal::ptx {
 
@@ -48,6 +49,18 @@ inline void add(Floats2* pointer, Floats2 v) {
 inline void add(Floats4* pointer, Floats4 v) {
   const Floats4 sum = load(pointer);
   store(pointer, {sum.x + v.x, sum.y + v.y, sum.z + v.z, sum.w + v.w});
+}
+template <class T>
+void add_pairs(u32* pointer, u32 pair) {
+  const Floats2 sum = unpack<T>(load(pointer));
+  const Floats2 term = unpack<T>(pair);
+  store(pointer, pack<T>(sum.x + term.x, sum.y + term.y));
+}
+template <class T>
+void add_pairs(Words2* pointer, Words2 v) {
+  load(pointer);  // for its alignment
+  add_pairs<T>(&pointer->x, v.x);
+  add_pairs<T>(&pointer->y, v.y);
 }
 
 inline int peek(const int* pointer) { return emulator::load_acquire(pointer); }
