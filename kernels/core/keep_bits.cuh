@@ -16,8 +16,8 @@ FOVEAL_INLINE Words2 stream_of(const Problem& problem, int batch, int head) {
   return dropout_stream(seed, batch + problem.offsets.batch, head + problem.offsets.head);
 }
 
-// Bit n says whether `query` keeps `key` + n. Both count from the sequence's start; `key` is a multiple
-// of 32.
+// Bit n says whether `query` keeps `key` + n. Both count from the sequence's start; unless it Straddles,
+// `key` is a multiple of 32.
 template <bool Straddles>
 FOVEAL_INLINE u32 keep_run(Words2 stream, const KeepThreshold& threshold, const Offsets& offsets, int query,
                            int key) {
@@ -25,7 +25,8 @@ FOVEAL_INLINE u32 keep_run(Words2 stream, const KeepThreshold& threshold, const 
   const int word = (key + offsets.key) >> 5;
   const u32 low = keep_word<DeviceProduct>(stream, threshold, row, word);
   if constexpr (!Straddles) return low;
-  return ptx::funnel_shift(low, keep_word<DeviceProduct>(stream, threshold, row, word + 1), offsets.key);
+  return ptx::funnel_shift(low, keep_word<DeviceProduct>(stream, threshold, row, word + 1),
+                           key + offsets.key);
 }
 
 // For a fragment with queries along the rows. `Words::word_of(run, half)` has the bits of 32 of its keys.

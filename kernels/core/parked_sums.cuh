@@ -17,14 +17,19 @@ struct ParkingPlace {
   float *even, *odd;
   i64 even_stride, odd_stride;
   int rows;
+  int columns = kUnbounded;
 
-  static FOVEAL_INLINE ParkingPlace of(const Problem& problem, const BatchIndex& batch, int head, int first_row,
-                                       int rows) {
+  static FOVEAL_INLINE ParkingPlace of(const Problem& problem, const BatchIndex& batch, int head,
+                                       int first_row, int rows) {
     const auto row = [&](const View& view) {
       return reinterpret_cast<float*>(view.matrix<u16>(batch, head) + first_row * view.row_stride);
     };
     return {row(problem.out), row(problem.out_residual), problem.out.row_stride / 2,
             problem.out_residual.row_stride / 2, rows};
+  }
+  // For the `count` columns from `first`, both multiples of 8.
+  FOVEAL_INLINE ParkingPlace slice(int first, int count) const {
+    return {even + first / 2, odd + first / 2, even_stride, odd_stride, rows, count};
   }
 };
 
@@ -53,8 +58,8 @@ class ParkedSums {
 
   FOVEAL_INLINE void add_to(Fragment<Columns>& sums, const ParkingPlace& place) const {
     if (!holds_sums_) return;
-    visit(place,
-          [&](int e, float* at) FOVEAL_LAMBDA { sums[e] = ptx::fma(ptx::load(at), factor_[half_of(e)], sums[e]); });
+    visit(place, [&](int e, float* at)
+                     FOVEAL_LAMBDA { sums[e] = ptx::fma(ptx::load(at), factor_[half_of(e)], sums[e]); });
     ptx::sync_warp();  // other lanes will write results there
   }
 
@@ -68,7 +73,7 @@ class ParkedSums {
       float* const even = place.even + row * place.even_stride + lane_column() / 2;
       float* const odd = place.odd + row * place.odd_stride + lane_column() / 2;
       FOVEAL_UNROLL
-      for (int e = 2 * half; e < Columns / 2; e += 4) {
+      for (int e = 2 * half; e < Columns / 2 && column_of(e) < place.columns; e += 4) {
         use(e, even + column_of(e) / 2);
         use(e + 1, odd + column_of(e) / 2);
       }

@@ -132,7 +132,7 @@ FOVEAL_INLINE void prepare_queries(const QueryPassParams& params, ClearSums clea
   if (thread < TileQ) {
     float* const stats = params.tiles.stats + tile.number * (stat_planes(V) * TileQ) + stat_position(thread);
     const float rest =
-        weighted ? residual * kLog2E - (V.dropout ? ptx::log2(params.factors.rescale) : 0.0F) : 0.0F;
+        weighted ? residual * kLog2E - (V.dropout ? ::log2(params.factors.rescale) : 0.0F) : 0.0F;
     const float top = weighted ? lse : ptx::infinity();  // makes every weight 0
     ptx::store(stats + kLsePlane * TileQ, V.exact_scores ? top : ptx::fma(top, kLog2E, rest));
     ptx::store(stats + kDeltaPlane * TileQ, V.dropout ? delta * params.factors.keep_rate : delta);

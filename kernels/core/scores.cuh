@@ -73,7 +73,10 @@ class ScoreHooks {
       float scale = factors_.scale;
       if constexpr (V.softcap) {
         FOVEAL_UNROLL
-        for (int e = 0; e < kSize; ++e) s[e] = memory.capped[e] = ptx::tanh(s[e] * factors_.scale_by_softcap);
+        for (int e = 0; e < kSize; ++e) {
+          const float ratio = s[e] * factors_.scale_by_softcap;
+          s[e] = memory.capped[e] = V.element == Scalar::kF32 ? ::tanh(ratio) : ptx::tanh(ratio);
+        }
         scale = factors_.softcap;
       }
       if constexpr (V.alibi) {

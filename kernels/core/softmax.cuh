@@ -1,6 +1,7 @@
 // The online softmax of a lane's two rows.
 #pragma once
 
+#include "core/element.cuh"
 #include "core/fragment.cuh"
 #include "core/variant.hpp"
 
@@ -29,6 +30,14 @@ struct OnlineSoftmax {
   template <int Columns>
   FOVEAL_INLINE void update(Fragment<Columns>& scores, float scale_log2, float (&carry)[2]) {
     float base[2];
+    follow_maximum(scores, scale_log2, base, carry);
+    exponentiate(scores, scale_log2, base, sum);
+  }
+
+  // The first half of `update`.
+  template <int Columns>
+  FOVEAL_INLINE void follow_maximum(const Fragment<Columns>& scores, float scale_log2, float (&base)[2],
+                                    float (&carry)[2]) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       // Two chains a row: one would wait on its own latency.
@@ -48,10 +57,9 @@ struct OnlineSoftmax {
       base[half] = reference[half] == -ptx::infinity() ? 0.0F : reference[half];
       sum[half] *= carry[half];
     }
-    exponentiate(scores, scale_log2, base, sum);
   }
 
-  // The same without looking for the maximum, in the hope that it is not far above the reference. If that
+  // As `update`, without looking for the maximum, in the hope that it is not far above the reference. If that
   // fails in any lane, the warp's scores are lost, and nothing else has changed.
   template <int Columns>
   FOVEAL_INLINE bool try_update(Fragment<Columns>& scores, float scale_log2) {
@@ -81,7 +89,7 @@ struct OnlineSoftmax {
   }
 
   // `sink` is -inf if there is none.
-  template <bool Sinks>
+  template <bool Sinks, bool Precise = false>
   FOVEAL_INLINE RowResult finish(int half, float sink) const {
     float total = row_sum(sum[half]);
     float top = Exact ? reference[half] : reference[half] * kLn2;
@@ -93,10 +101,44 @@ struct OnlineSoftmax {
       top = joint;
     }
     if (total == 0) return {0, -ptx::infinity(), 0};
-    const float log_sum = ptx::multiply(ptx::log2(total), kLn2);
+    const float log_sum = Precise ? ::log(total) : ptx::multiply(ptx::log2(total), kLn2);
     const float lse = top + log_sum;
     return {shrink * ptx::reciprocal(total), lse, (top - lse) + log_sum};
   }
 };
+
+struct RowResults {
+  RowResult upper, lower;
+
+  // For the warp's first `rows` rows. Of the four lanes that share two rows, the first two write one each.
+  FOVEAL_INLINE void write_lse(const Problem& problem, const BatchIndex& batch, int head, int first_row,
+                               int rows) const {
+    const int row = lane_row() + lane_index() % 2 * 8;
+    const auto write = [&](const View& view, float first, float second) FOVEAL_LAMBDA {
+      const float value = lane_index() % 2 == 0 ? first : second;
+      if (view && lane_column() < 4 && row < rows) {
+        ptx::store(view.matrix<float>(batch, head) + (first_row + row) * view.row_stride, value);
+      }
+    };
+    write(problem.lse, upper.lse, lower.lse);
+    write(problem.lse_residual, upper.lse_residual, lower.lse_residual);
+  }
+};
+
+// With the sink, and with dropout's scale in the factors.
+template <Variant V>
+FOVEAL_INLINE RowResults finish_rows(const OnlineSoftmax<V.exact_scores>& softmax, const Problem& problem,
+                                     const Factors& factors, const BatchIndex& batch, int head) {
+  constexpr bool kPrecise = V.element == Scalar::kF32;
+  const View& sinks = problem.sinks;
+  const float sink = V.sinks ? load_float(sinks.data, sinks.type, sinks.offset(batch, head)) : 0.0F;
+  RowResults results{softmax.template finish<V.sinks, kPrecise>(0, sink),
+                     softmax.template finish<V.sinks, kPrecise>(1, sink)};
+  if constexpr (V.dropout) {
+    results.upper.factor *= factors.rescale;
+    results.lower.factor *= factors.rescale;
+  }
+  return results;
+}
 
 }  // namespace foveal

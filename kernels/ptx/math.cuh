@@ -12,6 +12,7 @@ FOVEAL_INLINE float infinity() { return as_float(0x7F800000U); }
 FOVEAL_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 // A product that is never fused into a later sum.
 FOVEAL_INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+FOVEAL_INLINE float multiply_toward_zero(float a, float b) { return __fmul_rz(a, b); }
 // Ignores a NaN operand.
 FOVEAL_INLINE float max(float a, float b) { return fmaxf(a, b); }
 FOVEAL_INLINE float abs(float value) { return fabsf(value); }

@@ -74,12 +74,17 @@ FOVEAL_INLINE T atomic_add(T* pointer, T value) {
   return atomicAdd(pointer, value);
 }
 
-// Atomic additions that return nothing. The vector forms need sm_90.
+// Atomic additions that return nothing. The form for four needs sm_90.
 FOVEAL_INLINE void add(float* pointer, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(pointer), "f"(value) : "memory");
 }
 FOVEAL_INLINE void add(Floats2* pointer, Floats2 v) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(pointer), "f"(v.x), "f"(v.y) : "memory");
+#else
+  add(&pointer->x, v.x);
+  add(&pointer->y, v.y);
+#endif
 }
 FOVEAL_INLINE void add(Floats4* pointer, Floats4 v) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(pointer), "f"(v.x), "f"(v.y), "f"(v.z),

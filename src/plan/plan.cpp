@@ -7,6 +7,7 @@
 #include "foveal/errors.hpp"
 #include "plan/decode.hpp"
 #include "plan/simt.hpp"
+#include "plan/sm80.hpp"
 #include "plan/sm90.hpp"
 #include "plan/source.hpp"
 #include "plan/variant.hpp"
@@ -14,23 +15,51 @@
 namespace foveal::plan {
 namespace {
 
-bool is_simt_forced() {
+enum class Family : u8 { kBest, kSm80, kSimt };
+
+Family forced_family() {
   const char* value =
       std::getenv("FOVEAL_KERNELS");  // NOLINT(concurrency-mt-unsafe): foveal sets no variable
-  if (value == nullptr || *value == '\0') return false;
-  if (std::string_view(value) == "simt") return true;
-  throw InvalidValue(std::string("FOVEAL_KERNELS is '") + value + "'; it must be 'simt', or unset.");
+  if (value == nullptr || *value == '\0') return Family::kBest;
+  if (std::string_view(value) == "sm80") return Family::kSm80;
+  if (std::string_view(value) == "simt") return Family::kSimt;
+  throw InvalidValue(std::string("FOVEAL_KERNELS is '") + value + "'; it must be 'sm80', 'simt', or unset.");
 }
 
-// Null if the Hopper kernels take the call.
-const char* reason_for_simt(const Call& call, const DeviceFacts& device) {
+// Null if tensor cores can take the call.
+const char* reason_for_simt(const Call& call, const DeviceFacts& device, bool on_sm90) {
   const Problem& problem = call.problem;
-  if (is_simt_forced()) return "FOVEAL_KERNELS asks for it";
-  if (device.capability != 90) return "the fast kernels need compute capability 9.0";
-  if (size_of(problem.q.type) != 2) return "the fast kernels take float16 and bfloat16 only";
-  if (std::max(problem.dim, problem.dim_v) > kSm90MaxDim) return "the fast kernels take head sizes up to 256";
-  if (call.deterministic && call.gradients != nullptr) return reason_sums_vary(call, true);
+  if (device.capability < kSm80MinCapability) return "the fast kernels need compute capability 8.0";
+  if (problem.q.type == Scalar::kF64) return "the fast kernels do not take float64";
+  if (std::max(problem.dim, problem.dim_v) > kSm80MaxDim) return "the fast kernels take head sizes up to 512";
+  if (call.deterministic && call.gradients != nullptr) return reason_sums_vary(call, on_sm90);
   return nullptr;
+}
+
+bool sm90_takes(const Call& call, const DeviceFacts& device) {
+  const Problem& problem = call.problem;
+  return device.capability == 90 && size_of(problem.q.type) == 2 &&
+         std::max(problem.dim, problem.dim_v) <= kSm90MaxDim;
+}
+
+Plan plan_attention(const Call& call, const DeviceFacts& device, void* workspace) {
+  const Family forced = forced_family();
+  const bool on_sm90 = forced == Family::kBest && sm90_takes(call, device);
+  const char* reason =
+      forced == Family::kSimt ? "FOVEAL_KERNELS asks for it" : reason_for_simt(call, device, on_sm90);
+  if (reason == nullptr) {
+    Plan plan{Workspace(workspace)};
+    if (on_sm90) {
+      (call.gradients != nullptr ? plan_sm90_backward : plan_sm90_forward)(plan, call, device);
+      return plan;
+    }
+    if (plan_sm80(plan, call, device)) return plan;
+    reason = "tiles of this head size and dtype do not fit the GPU's shared memory";
+  }
+  Plan plan{Workspace(workspace)};
+  plan.notes.push_back(std::string("this is the slow path, with no tensor cores: ") + reason);
+  plan_simt(plan, call, device);
+  return plan;
 }
 
 void zero_gradients(Plan& plan, const Call& call) {
@@ -56,19 +85,13 @@ Plan make_plan(const Call& call, const DeviceFacts& device, void* workspace) {
                       ". Move the tensors to the CPU.");
   }
   const Problem& problem = call.problem;
-  Plan plan{Workspace(workspace)};
   const bool has_queries = (problem.batch > 0 || problem.packed()) && problem.heads > 0 && problem.seq_q > 0;
+  if (has_queries && call.cache == nullptr) return plan_attention(call, device, workspace);
+  Plan plan{Workspace(workspace)};
   if (call.cache != nullptr) {
-    plan_with_cache(plan, call, device, is_simt_forced());
-  } else if (!has_queries) {
-    if (call.gradients != nullptr) zero_gradients(plan, call);
-  } else if (const char* reason = reason_for_simt(call, device)) {
-    plan.notes.push_back(std::string("this is the slow path, with no tensor cores: ") + reason);
-    plan_simt(plan, call, device);
+    plan_with_cache(plan, call, device, forced_family() == Family::kSimt);
   } else if (call.gradients != nullptr) {
-    plan_sm90_backward(plan, call, device);
-  } else {
-    plan_sm90_forward(plan, call, device);
+    zero_gradients(plan, call);
   }
   return plan;
 }

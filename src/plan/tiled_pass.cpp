@@ -175,6 +175,36 @@ Variant TiledPass::without_gradients(Variant variant) {
   return variant;
 }
 
+QueryPassParams TiledPass::query_pass_params(int tile_q, int dq_floats) {
+  const Schedule schedule = streaming_schedule(problem_, {problem_.heads, problem_.seq_q, tile_q, 0});
+  const i64 count = schedule.items;
+  const QueryTiles tiles{plan_.workspace.take<float>(count * stat_planes(variant_) * tile_q),
+                         dq_floats > 0 ? plan_.workspace.take<float>(count * dq_floats) : nullptr,
+                         schedule.lines};
+  return {problem_, gradients_, factors_of(problem_),
+          schedule, tiles,      plan_.workspace.take<int>(kBackwardCounters)};
+}
+
+void TiledPass::add_query_pass(const char* pass, const char* header, const std::string& config,
+                               const QueryPassParams& params, int shared_bytes) {
+  const Variant variant = query_pass_variant();
+  Launch& launch = plan_.launches.emplace_back();
+  launch.key = key_of(pass, variant) + config;
+  launch.source = [=, family = std::string(plan_.family)] {
+    return kernel_source({.name = "foveal_" + family + "_" + pass + "_" + name_of(variant.element),
+                          .header = header,
+                          .params = "QueryPassParams",
+                          .threads = kQueryPassThreads,
+                          .blocks_per_sm = 2,
+                          .function = family + "::" + pass + "<" + config + ", " + literal(variant) + ">"});
+  };
+  launch.blocks = params.schedule.items;
+  launch.threads = kQueryPassThreads;
+  launch.shared_bytes = shared_bytes;
+  launch.overlaps_previous = true;
+  launch.set_parameters(params);
+}
+
 Variant TiledPass::query_pass_variant() const {
   return {.element = variant_.element,
           .batch_axes = variant_.batch_axes,

@@ -49,6 +49,11 @@ class TiledPass {
   // The launches that take gradients from their stand-ins to the caller's tensors.
   void finish_gradients();
   static Variant without_gradients(Variant variant);
+  // Takes the workspace of the passes over query tiles, with `dq_floats` sums for each.
+  QueryPassParams query_pass_params(int tile_q, int dq_floats);
+  // Appends one of them: the family's function `pass`, whose first template argument is `config`.
+  void add_query_pass(const char* pass, const char* header, const std::string& config,
+                      const QueryPassParams& params, int shared_bytes);
   // Only what the passes over query tiles depend on, so that many variants share them.
   Variant query_pass_variant() const;
 

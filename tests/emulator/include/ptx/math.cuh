@@ -11,6 +11,10 @@ inline float infinity() { return __builtin_inff(); }
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float multiply(float a, float b) { return a * b; }
+inline float multiply_toward_zero(float a, float b) {
+  const float nearest = a * b;
+  return __builtin_fabs(nearest) > __builtin_fabs(double{a} * b) ? as_float(as_bits(nearest) - 1) : nearest;
+}
 inline Words2 multiply_wide(u32 a, u32 b) { return {a * b, static_cast<u32>(static_cast<u64>(a) * b >> 32)}; }
 inline float max(float a, float b) { return a > b || __builtin_isnan(b) ? a : b; }
 inline float abs(float value) { return __builtin_fabsf(value); }

@@ -1,0 +1,73 @@
+// From scores and dP to the weights and dS, by the statistics that core/query_pass.cuh wrote.
+#pragma once
+
+#include "core/keep_bits.cuh"
+#include "core/query_tiles.hpp"
+
+namespace foveal {
+
+template <Variant V>
+FOVEAL_INLINE float weight_of(float score, float lse, float residual, const Factors& factors) {
+  return ptx::exp2(V.exact_scores ? ptx::fma(score - lse, kLog2E, -residual)
+                                  : ptx::fma(score, factors.scale_log2, -lse));
+}
+
+// The rest is for fragments with keys along their rows. It reads a tile's statistics and keep bits in shared
+// memory, from the address that belongs to the fragment's first query.
+
+// The statistic of the lane's four queries among the 16 of `block`.
+struct LaneStats {
+  Floats4 four;
+
+  template <int TileQ>
+  static FOVEAL_INLINE LaneStats read(u32 stats, StatPlane plane, int block) {
+    return {ptx::load_shared<Floats4>(stats + 4 * (plane * TileQ + 16 * block + 2 * lane_column()))};
+  }
+  FOVEAL_INLINE float of(int e) const {
+    return e % 8 < 4 ? (e % 2 == 0 ? four.x : four.y) : (e % 2 == 0 ? four.z : four.w);
+  }
+};
+
+// From P and dP to P after dropout, and dS = P * (dP - delta).
+template <Variant V, int TileQ, bool MakesDs, int Columns>
+FOVEAL_INLINE void differentiate_softmax(Fragment<Columns>& weights, Fragment<Columns>& gradient, u32 stats,
+                                         u32 keep_bits) {
+  FOVEAL_UNROLL
+  for (int block = 0; block < Columns / 16; ++block) {
+    const LaneStats delta = LaneStats::read<TileQ>(stats, kDeltaPlane, block);
+    Words2 keep{};
+    if constexpr (V.dropout)
+      keep = ptx::load_shared<Words2>(keep_bits + 2 * (16 * block + 2 * lane_column()));
+    FOVEAL_UNROLL
+    for (int e = 8 * block; e < 8 * block + 8; ++e) {
+      const float weight = weights[e];
+      if constexpr (V.dropout) {
+        const u32 bits = (e % 8 < 4 ? keep.x : keep.y) >> lane_row();
+        if ((bits >> (e % 2 * 16 + half_of(e) * 8) & 1) == 0) weights[e] = 0;
+      }
+      if constexpr (MakesDs) {
+        gradient[e] = V.dropout ? ptx::fma(weights[e], gradient[e], -weight * delta.of(e))
+                                : weight * (gradient[e] - delta.of(e));
+      }
+    }
+  }
+}
+
+// By `Threads` threads: for every 16 keys of the tile whose corner is given, 16 bits for each query, in the
+// order of the statistics.
+template <Variant V, int TileQ, int TileKv, int Threads>
+FOVEAL_INLINE void draw_tile_bits(u32 keep_bits, Words2 stream, const KeepThreshold& threshold,
+                                  const Offsets& offsets, int first_query, int first_key) {
+  FOVEAL_NO_UNROLL
+  for (u32 n = ptx::thread_index() % Threads; n < TileQ * ceil_div(TileKv, 32); n += Threads) {
+    const int query = static_cast<int>(n % TileQ);
+    const int key = static_cast<int>(n / TileQ * 32);
+    const u32 word =
+        keep_run<V.dropout_straddles>(stream, threshold, offsets, first_query + query, first_key + key);
+    const u32 address = keep_bits + key * (TileQ / 8) + 2 * stat_position(query);
+    ptx::store_shared(address, static_cast<u16>(word));
+    ptx::store_shared(address + 2 * TileQ, static_cast<u16>(word >> 16));
+  }
+}
+
+}  // namespace foveal

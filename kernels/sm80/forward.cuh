@@ -1,0 +1,143 @@
+// The mma.sync forward kernel. A block keeps a tile of queries, and walks the tiles of keys that it sees.
+//
+// Each warp owns 16 or 32 queries, with their scores and output in registers. All threads share the copies.
+// With two stages the next K and V arrive while a tile is computed. With one, V arrives during Q·K, and the
+// next K during P·V. The widest heads take several blocks, each for a slice of the output's columns.
+#pragma once
+
+#include "core/parked_sums.cuh"
+#include "core/softmax.cuh"
+#include "sm80/query_line.cuh"
+
+namespace foveal::sm80 {
+
+template <QueryConfig C, Variant V, class Functions>
+class Forward : QueryLine<C, V, Functions> {
+  using Line = QueryLine<C, V, Functions>;
+  using T = typename Line::T;
+  using Line::params_, Line::problem_, Line::walk_;
+  static constexpr bool kParks = V.out_residual && sizeof(T) == 2;
+
+ public:
+  FOVEAL_INLINE explicit Forward(const Params& params) : Line(params) {}
+
+  FOVEAL_INLINE void run() {
+    if (!this->open()) return;
+    if (!walk_.done()) {
+      this->load_queries(this->q_, problem_.q);
+      this->load_keys(walk_.tile, 0);
+      if constexpr (C.stages == 2) this->load_values(walk_.tile, 0);
+    }
+    FOVEAL_UNROLL
+    for (int block = 0; block < C.row_blocks; ++block) {
+      softmax_[block].reset();
+      parked_[block].reset();
+      out_[block].clear();
+    }
+    for (int stage = 0; !walk_.done(); stage ^= C.stages - 1) step(stage);
+    FOVEAL_UNROLL
+    for (int block = 0; block < C.row_blocks; ++block) write_output(block);
+  }
+
+ private:
+  FOVEAL_INLINE void step(int stage) {
+    auto next = walk_;
+    next.next();
+    const bool sees = this->warp_sees_tile();
+    this->await_loads();
+    if constexpr (C.stages == 1) {
+      this->load_values(walk_.tile, 0);
+    } else if (!next.done()) {
+      this->load_keys(next.tile, stage ^ 1);
+      this->load_values(next.tile, stage ^ 1);
+    }
+    typename Line::Scores scores[C.row_blocks];
+    ScoreMemory<C.tile_kv> unused[C.row_blocks];
+    if (sees) this->make_scores(scores, unused, stage);
+    if constexpr (C.stages == 1) {
+      this->await_loads();
+      if (!next.done()) this->load_keys(next.tile, 0);
+    }
+    if (sees) add_values(scores, stage);
+    walk_ = next;
+  }
+
+  FOVEAL_INLINE void add_values(typename Line::Scores (&scores)[C.row_blocks], int stage) {
+    Operand<T, C.tile_kv> weights[C.row_blocks];
+    float base[C.row_blocks][2];
+    float carry[C.row_blocks][2];
+    bool moved = false;
+    FOVEAL_UNROLL
+    for (int block = 0; block < C.row_blocks; ++block) {
+      softmax_[block].follow_maximum(scores[block], params_.factors.scale_log2, base[block], carry[block]);
+      moved = moved || carry[block][0] != 1 || carry[block][1] != 1;
+    }
+    // Before the exponentials, so that they share a basic block with the product and run beside it.
+    if (ptx::any(moved)) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < C.row_blocks; ++block) {
+        out_[block].scale_rows(carry[block][0], carry[block][1]);
+        if constexpr (kParks) parked_[block].scale_rows(carry[block][0], carry[block][1]);
+      }
+    }
+    FOVEAL_UNROLL
+    for (int block = 0; block < C.row_blocks; ++block) {
+      softmax_[block].exponentiate(scores[block], params_.factors.scale_log2, base[block],
+                                   softmax_[block].sum);
+      weights[block].pack(scores[block]);
+      this->drop(weights[block], block);
+    }
+    Line::Multiply::add_down(out_, weights, this->v_[stage]);
+    FOVEAL_UNROLL
+    for (int block = 0; block < C.row_blocks && kParks; ++block) {
+      if (!parked_[block].is_due_after(C.tile_kv)) continue;
+      parked_[block].park(out_[block], parking_place(block));
+      out_[block].clear();
+    }
+  }
+
+  FOVEAL_INLINE ParkingPlace parking_place(int block) const {
+    const int query = this->query(block);
+    return ParkingPlace::of(problem_, this->batch_, this->item_.head, this->sequence_.q_first + query,
+                            this->sequence_.q_rows - query)
+        .slice(this->first_column(), C.dim_v - this->first_column());
+  }
+
+  FOVEAL_INLINE void write_output(int block) {
+    if constexpr (kParks) parked_[block].add_to(out_[block], parking_place(block));
+    const int query = this->query(block);
+    const int rows = this->sequence_.q_rows - query;
+    const int column = this->first_column();
+    const RowResults results =
+        finish_rows<V>(softmax_[block], problem_, params_.factors, this->batch_, this->item_.head);
+    store_result(out_[block], results.upper.factor, results.lower.factor,
+                 this->row_of(problem_.out, query) + column, problem_.out.row_stride, rows, C.dim_v - column);
+    if constexpr (V.out_residual) {
+      const View& rest = problem_.out_residual;
+      T* const first = this->row_of(rest, query) + column;
+      if constexpr (sizeof(T) == 2) {
+        PackedFragment<T, C.slice()> rounded;
+        rounded.pack(out_[block], results.upper.factor, results.lower.factor);
+        rounded.keep_residual(out_[block], results.upper.factor, results.lower.factor);
+        store_rows(rounded, first, rest.row_stride, rows, C.dim_v - column);
+      } else {
+        store_result(Fragment<C.slice()>{}, 0, 0, first, rest.row_stride, rows, C.dim_v - column);
+      }
+    }
+    if (column == 0)
+      results.write_lse(problem_, this->batch_, this->item_.head, this->sequence_.q_first + query, rows);
+  }
+
+  OnlineSoftmax<V.exact_scores> softmax_[C.row_blocks];
+  Fragment<C.slice()> out_[C.row_blocks];
+  ParkedSums<C.slice()> parked_[C.row_blocks];
+};
+
+template <QueryConfig C, Variant V, class Functions>
+FOVEAL_INLINE void forward(const Params& params) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  Forward<C, V, Functions>(params).run();
+}
+
+}  // namespace foveal::sm80

@@ -1,0 +1,129 @@
+// What a block has that keeps a tile of queries, and walks the tiles of keys that it sees.
+#pragma once
+
+#include "core/keep_bits.cuh"
+#include "core/walk.cuh"
+#include "sm80/product.cuh"
+#include "sm80/scores.cuh"
+
+namespace foveal::sm80 {
+
+template <QueryConfig C, Variant V, class Functions>
+class QueryLine {
+ protected:
+  using T = ElementOf<V.element>;
+  using Multiply = Products<T, C.splits != 0>;
+  using Scores = Fragment<C.tile_kv>;
+  using Hooks = ScoreHooks<V, Functions, C.tile_kv, false>;
+  static constexpr int kThreads = C.threads();
+  static constexpr int kTileQ = C.tile_q();
+  static constexpr QueryLayout kLayout{C, V};
+
+  FOVEAL_INLINE explicit QueryLine(const Params& params) : params_(params), problem_(params.problem) {}
+
+  // False if the block has no rows.
+  FOVEAL_INLINE bool open() {
+    if (!params_.schedule.template find<V.ragged>(ptx::block_index() / C.slices, problem_,
+                                                  problem_.bounds.cu_seqlens_q, problem_.seq_q, kTileQ,
+                                                  item_)) {
+      return false;
+    }
+    sequence_ = sequence_of<V.ragged>(problem_, item_.batch);
+    first_query_ = item_.tile * kTileQ;
+    if (first_query_ >= sequence_.q_rows) return false;
+    batch_ = batch_index<V>(problem_, item_.batch);
+    walk_ = Walk<V.mapped>::over(sequence_.keys_of_any({first_query_, first_query_ + kTileQ}), C.tile_kv,
+                                 params_.tile_map.line(batch_, item_.head, item_.line))
+                .uniform();
+    // Rows past the sequence's end are never written, so they need no mask.
+    const Range own{query(0), lesser(query(C.row_blocks), sequence_.q_rows)};
+    seen_keys_ = uniform(sequence_.keys_of_any(own));
+    clear_keys_ = uniform(sequence_.keys_of_all(own));
+    if constexpr (V.dropout) stream_ = stream_of(problem_, item_.batch, item_.head);
+    return true;
+  }
+
+  // The first query of the warp's `block` of 16, and the first column of the block's slice.
+  FOVEAL_INLINE int query(int block) const { return first_query_ + own_row_ + 16 * block; }
+  static FOVEAL_INLINE int first_column() { return ptx::block_index() % C.slices * C.slice(); }
+  FOVEAL_INLINE int key() const { return walk_.tile * C.tile_kv; }
+  FOVEAL_INLINE bool warp_sees_tile() const {
+    return greater(key(), seen_keys_.begin) < lesser(key() + C.tile_kv, seen_keys_.end);
+  }
+
+  template <class Element = T>
+  FOVEAL_INLINE Element* row_of(const View& view, int query) const {
+    return view.matrix<Element>(batch_, item_.head) + (sequence_.q_first + query) * view.row_stride;
+  }
+  template <int Columns>
+  FOVEAL_INLINE void load_queries(Tile<T, kTileQ, Columns> tile, const View& view) const {
+    tile.template load<kThreads>(row_of(view, first_query_), view.row_stride,
+                                 {0, sequence_.q_len - first_query_});
+  }
+  FOVEAL_INLINE void load_keys(int tile, int stage) const {
+    load_key_rows(k_[stage], problem_.k, tile * C.tile_kv, 0, C.dim);
+    load_bias<V, kThreads>(bias_[stage], problem_, batch_, item_.head, first_query_, tile * C.tile_kv);
+  }
+  FOVEAL_INLINE void load_values(int tile, int stage) const {
+    load_key_rows(v_[stage], problem_.v, tile * C.tile_kv, C.makes_dq() ? 0 : first_column(), C.dim_v);
+  }
+  static FOVEAL_INLINE void await_loads() {
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+    ptx::sync_block();
+  }
+
+  FOVEAL_INLINE Hooks hooks(int block) const {
+    return Hooks(problem_, params_.factors, params_.arguments, sequence_, item_.batch, item_.head,
+                 query(block), key());
+  }
+
+  // The warp's final scores for the walk's tile.
+  FOVEAL_INLINE void make_scores(Scores (&scores)[C.row_blocks],
+                                 ScoreMemory<C.tile_kv> (&memory)[C.row_blocks], int stage) const {
+    Multiply::template across<C.dim, false>(scores, q_.from(own_row_), k_[stage]);
+    finish_scores<V, false>(
+        scores, memory, [&](int block) FOVEAL_LAMBDA { return hooks(block); }, bias_[stage].from(own_row_),
+        walk_.needs_custom_mask(), !clear_keys_.covers({key(), key() + C.tile_kv}));
+  }
+
+  template <class Values>
+  FOVEAL_INLINE void drop(Values& values, int block) const {
+    if constexpr (V.dropout) {
+      KeepBits<C.tile_kv> keep;
+      keep.template draw<V.dropout_straddles>(stream_, params_.threshold, problem_.offsets, query(block),
+                                              key());
+      keep.drop(values);
+    }
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  const u32 base_ = ptx::shared_base();
+  const Tile<T, kTileQ, C.dim> q_{base_ + kLayout.q};
+  const Tile<T, C.tile_kv, C.dim> k_{base_ + kLayout.k};
+  const Tile<T, C.tile_kv, C.v_columns()> v_{base_ + kLayout.v};
+  const BiasTile<V, kTileQ, C.tile_kv> bias_{base_ + kLayout.bias};
+  const int own_row_ = ptx::uniform(ptx::thread_index() / 32) * 16 * C.row_blocks;  // in the tile
+
+  WorkItem item_;
+  Sequence sequence_;
+  BatchIndex batch_;
+  int first_query_;
+  Walk<V.mapped> walk_;
+
+ private:
+  template <int Columns>
+  FOVEAL_INLINE void load_key_rows(Tile<T, C.tile_kv, Columns> tile, const View& view, int key, int column,
+                                   int columns) const {
+    const T* const matrix = view.matrix<T>(batch_, problem_.group.quotient(item_.head));
+    tile.template load<kThreads>(matrix + (sequence_.kv_first + key) * view.row_stride + column,
+                                 view.row_stride, {sequence_.keys.begin - key, sequence_.keys.end - key},
+                                 columns - column);
+  }
+
+  Range seen_keys_, clear_keys_;  // by some of the warp's queries, and by all
+  Words2 stream_;
+};
+
+}  // namespace foveal::sm80

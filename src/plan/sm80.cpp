@@ -1,0 +1,148 @@
+#include "plan/sm80.hpp"
+
+#include <climits>
+
+#include "foveal/errors.hpp"
+#include "plan/sm80_tiles.hpp"
+#include "plan/tile_map.hpp"
+#include "plan/tiled_pass.hpp"
+#include "plan/variant.hpp"
+
+namespace foveal::plan {
+namespace {
+
+class Sm80Pass : TiledPass {
+ public:
+  Sm80Pass(Plan& plan, const Call& call, const DeviceFacts& device)
+      : TiledPass(plan, call, device, "sm80"), splits_(variant_.element == Scalar::kF32 && !call.allow_tf32) {
+    // An LSE in one float would lose more than float32 may.
+    variant_.exact_scores = variant_.exact_scores || splits_;
+    if (variant_.element == Scalar::kF32 && !splits_) {
+      plan.notes.emplace_back(
+          "products are in TF32, with 10 bits of mantissa, because the matmul setting allows it");
+    }
+  }
+
+  bool add_forward() {
+    stage_outputs();
+    const std::optional<sm80::QueryConfig> config = sm80_forward_config(query());
+    if (!config) return false;
+    plan_.tile_q = config->tile_q();
+    plan_.tile_kv = config->tile_kv;
+    add_query_lines("forward", "sm80/forward.cuh", *config, variant_);
+    writebacks_.add_to(plan_);
+    return true;
+  }
+
+  bool add_backward() {
+    const Wanted wanted = route_gradients([](int /*bias*/) { return false; });
+    if (variant_.element == Scalar::kF32) {
+      // Stores of float32 from registers fill their sectors as they are.
+      for (BiasKind& bias : variant_.bias) {
+        if (bias.gradient == BiasGradient::kStreamed) bias.gradient = BiasGradient::kStored;
+      }
+    }
+    const std::optional<sm80::BackwardConfig> config =
+        sm80_backward_config(query(), wanted, call_.deterministic);
+    if (!config) return false;
+    const bool dq_apart = wanted.dq && config->dq_exit == sm80::kNoDq;
+    const std::optional<sm80::QueryConfig> dq_config =
+        dq_apart ? sm80_dq_config(query(), config->tile_q) : std::nullopt;
+    if (dq_apart && !dq_config) return false;
+    plan_.tile_q = config->tile_q;
+    plan_.tile_kv = config->tile_kv();
+
+    const QueryPassParams query_params =
+        query_pass_params(config->tile_q, config->sums_dq() ? config->dq_tile_floats() : 0);
+    tiles_ = query_params.tiles;
+    add_query_pass("prepare_backward", *config, query_params);
+    if (problem_.seq_kv > 0 && (wanted.ds || wanted.dv)) add_key_lines(*config);
+    if (dq_config)
+      add_query_lines("backward_dq", "sm80/backward_dq.cuh", *dq_config, without_gradients(variant_));
+    if (config->sums_dq()) add_query_pass("finish_dq", *config, query_params);
+    finish_gradients();
+    return true;
+  }
+
+ private:
+  Sm80Query query() const { return {tile_query(), variant_, device_, splits_}; }
+
+  void add_query_lines(const char* pass, const char* header, const sm80::QueryConfig& config,
+                       const Variant& variant) {
+    const i64 bytes = i64{size_of(variant.element)} * problem_.seq_kv * (problem_.dim + problem_.dim_v);
+    const Lines lines{problem_.heads, problem_.seq_q, config.tile_q(), bytes / problem_.group.value};
+    Launch launch = launch_over(lines, config.tile_q(), config.tile_kv, false);
+    if (launch.blocks > INT_MAX / config.slices) {
+      throw Unsupported("batch * heads * length is past 2^31 tiles, the most for one call; split the batch.");
+    }
+    launch.blocks *= config.slices;
+    launch.shared_bytes = sm80::QueryLayout(config, variant).bytes;
+    add_launch(std::move(launch), pass, header, "sm80::QueryConfig", config, variant, config.tile_kv);
+  }
+
+  void add_key_lines(const sm80::BackwardConfig& config) {
+    // Q and dO, and the float32 sums of dQ.
+    const i64 row_bytes = size_of(variant_.element) * (problem_.dim + problem_.dim_v) + 4 * problem_.dim;
+    const Lines lines{problem_.kv_heads, problem_.seq_kv, config.tile_kv(),
+                      row_bytes * problem_.seq_q * problem_.group.value};
+    Launch launch = launch_over(lines, config.tile_q, config.tile_kv(), true);
+    launch.shared_bytes = sm80::BackwardLayout(config, variant_).bytes;
+    add_launch(std::move(launch), "backward", "sm80/backward.cuh", "sm80::BackwardConfig", config, variant_,
+               config.tile_kv());
+  }
+
+  // A block for each line. The GPU starts them in order, so the longest come first.
+  Launch launch_over(const Lines& lines, int tile_q, int tile_kv, bool lines_are_keys) {
+    sm80::Params params{.problem = problem_,
+                        .factors = factors_of(problem_),
+                        .threshold = KeepThreshold::of(problem_.dropout.keep),
+                        .schedule = skips_tiles(problem_, variant_)
+                                        ? balanced_schedule(problem_, lines, device_, !lines_are_keys)
+                                        : even_schedule(problem_, lines),
+                        .gradients = gradients_,
+                        .tiles = tiles_};
+    if (variant_.mapped)
+      params.tile_map = add_tile_map(plan_, call_, device_, tile_q, tile_kv, lines_are_keys);
+    if (call_.functions != nullptr) params.arguments = call_.functions->arguments(captured_sums_);
+    Launch launch{.blocks = params.schedule.items};
+    launch.set_parameters(params);
+    return launch;
+  }
+
+  template <class Config>
+  void add_launch(Launch launch, const char* pass, const char* header, const char* config_type,
+                  const Config& config, Variant variant, int tile_kv) {
+    variant.dropout_straddles = variant.dropout_straddles || (variant.dropout && tile_kv % 32 != 0);
+    instantiate(launch,
+                {.name = pass,
+                 .header = header,
+                 .params = "sm80::Params",
+                 .threads = config.threads(),
+                 .blocks_per_sm = config.blocks_per_sm,
+                 .function = std::string("sm80::") + pass},
+                config_type, config, variant);
+    plan_.launches.push_back(std::move(launch));
+  }
+
+  void add_query_pass(const char* pass, const sm80::BackwardConfig& main, const QueryPassParams& params) {
+    // Only what these kernels depend on, so that many variants share them.
+    const sm80::BackwardConfig config{.dim = main.dim,
+                                      .dim_v = main.dim_v,
+                                      .tile_q = main.tile_q,
+                                      .dq_exit = main.sums_dq() ? main.dq_exit : sm80::kNoDq};
+    TiledPass::add_query_pass(pass, "sm80/dq_sums.cuh", literal("sm80::BackwardConfig", config), params,
+                              4 * config.tile_q);
+  }
+
+  bool splits_;  // float32 operands, for their full accuracy
+  QueryTiles tiles_{};
+};
+
+}  // namespace
+
+bool plan_sm80(Plan& plan, const Call& call, const DeviceFacts& device) {
+  Sm80Pass pass(plan, call, device);
+  return call.gradients != nullptr ? pass.add_backward() : pass.add_forward();
+}
+
+}  // namespace foveal::plan
