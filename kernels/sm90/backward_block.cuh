@@ -91,8 +91,8 @@ struct BackwardBlock {
       WorkItem item{};
       if (schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_kv, problem.seq_kv, kTileKv,
                                   item)) {
-        FOVEAL_NO_UNROLL
-        for (int n = 0; n < (C.dq_route == kDqPaired ? 2 : 1); ++n, ++item.tile) load_line(item, index);
+        load_line(item, index);
+        if constexpr (C.dq_route == kDqPaired) load_line({item.batch, item.head, 1, 1}, index);
       }
     }
     works.publish({});
