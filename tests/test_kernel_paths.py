@@ -1,10 +1,12 @@
 """Paths of the Hopper kernels that ordinary random inputs of test size do not reach."""
 
+import contextlib
 import itertools
 
 import pytest
 import torch
 
+import emulator
 import foveal
 from foveal import _cache
 from support import assert_same, check, run
@@ -80,19 +82,19 @@ def test_every_head_size_and_length_has_tiles_that_fit():
 
 def _many_lines(backend):
     """A batch that gives every block several lines, so that the backward kernel looks after dQ's sums."""
-    return 60 if backend.name == "cuda" else 3
+    return 30 if backend.name == "cuda" else 3
 
 
 @pytest.mark.parametrize(
     ("dim", "dim_v", "options"),
     [
         pytest.param(128, 128, {}, marks=pytest.mark.smoke),
-        (168, 64, {"causal": True}),
-        (72, 72, {"window": (70, 0), "dropout": 0.2, "seed": 1}),
+        (104, 64, {"causal": True, "softcap": 30.0}),
+        (72, 72, {"window": (670, 0), "dropout": 0.2, "seed": 1}),
     ],
 )
 def test_dq_is_zeroed_and_rounded_beside_the_products(backend, dim, dim_v, options):
-    q, k, v = backend.qkv(_many_lines(backend), 150, 300, heads=8, kv_heads=4, dim=dim, dim_v=dim_v)
+    q, k, v = backend.qkv(_many_lines(backend), 150, 800, heads=8, kv_heads=4, dim=dim, dim_v=dim_v)
     check(q, k, v, **options)
 
 
@@ -113,6 +115,22 @@ def test_dq_is_whole_under_load(backend):
         for _ in range(30):
             found = run(q, k, v, upstream=[gradient], causal=causal)["q"].float()
             assert ((found - expected).norm(dim=-1) <= 0.02 * expected.norm(dim=-1) + 1e-3).all()
+
+
+@pytest.mark.parametrize("dim", [pytest.param(128, marks=pytest.mark.smoke), 80])
+def test_one_block_takes_both_tiles_of_keys(backend, dim):
+    batch = 33 if backend.name == "cuda" else 3
+    q, k, v = backend.qkv(batch, 197, heads=4, dim=dim)
+    lengths = torch.tensor([190, 17, 0] * (batch // 3), device=backend.device)
+    check(q, k, v, **({"causal": True} if dim == 128 else {"kv_lens": lengths, "q_lens": lengths.flip(0)}))
+
+
+@pytest.mark.parametrize(("seq_q", "seq_kv", "heads"), [(700, 700, 4), (2500, 77, 1)])
+def test_lines_are_cut_where_they_are_too_few_for_the_gpu(backend, seq_q, seq_kv, heads):
+    backend.only_on("cuda", "emulator")
+    qkv = backend.qkv(1, seq_q, seq_kv, heads=heads, kv_heads=1, dim=60)
+    with emulator.installed(multiprocessors=16) if backend.name == "emulator" else contextlib.nullcontext():
+        check(*qkv, causal=seq_q == seq_kv)
 
 
 def test_a_precise_call_follows_maxima_that_grow_past_its_parked_sums(backend):

@@ -62,6 +62,8 @@ def milliseconds(calls: list[Callable[[], Any]], device: str, rounds: int) -> li
 
     on_gpu = device == "cuda"
     marks: list[list[Any]] = [[] for _ in calls]
+    for call in calls * 2:  # until the power limit has settled
+        call()
     for turn in range(rounds):
         for n in range(len(calls))[:: -1 if turn % 2 else 1]:
             start = now()
@@ -82,7 +84,7 @@ def peak_mebibytes(call: Callable[[], Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    for name, default in (("tokens", 2**17), ("ranks", 8), ("heads", 16), ("dim", 128), ("rounds", 3)):
+    for name, default in (("tokens", 2**17), ("ranks", 8), ("heads", 16), ("dim", 128), ("rounds", 6)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--kv-heads", type=int)
     args = parser.parse_args()

@@ -124,4 +124,17 @@ FOVEAL_INLINE void store_rows(const PackedFragment<T, Columns>& tile, T* first_r
   }
 }
 
+// Adds the first `rows` rows and `columns` columns, times `factor`, to float32 sums (sm_90).
+template <int Columns>
+FOVEAL_INLINE void add_rows(const Fragment<Columns>& tile, float factor, float* first_row, i64 row_stride,
+                            int rows, int columns = Columns) {
+  float* const first = first_row + lane_row() * row_stride + lane_column();
+  FOVEAL_UNROLL
+  for (int e = 0; e < Columns / 2; e += 2) {
+    float* const at = first + 8 * half_of(e) * row_stride + column_of(e);
+    if (lane_row() + 8 * half_of(e) >= rows || lane_column() + column_of(e) >= columns) continue;
+    ptx::add(reinterpret_cast<Floats2*>(at), {tile[e] * factor, tile[e + 1] * factor});
+  }
+}
+
 }  // namespace foveal

@@ -29,66 +29,10 @@ FOVEAL_INLINE u32 keep_run(Words2 stream, const KeepThreshold& threshold, const 
                            key + offsets.key);
 }
 
-// For a fragment with queries along the rows. `Words::word_of(run, half)` has the bits of 32 of its keys.
-template <int Columns, class Words>
-struct Dropper {
+// For a fragment with queries along the rows. The four lanes that share two rows split their words.
+template <int Columns>
+struct KeepBits {
   static_assert(Columns % 16 == 0);
-  static constexpr int kRuns = ceil_div(Columns, 32);
-
-  FOVEAL_INLINE void drop(Fragment<Columns>& values) const {
-    FOVEAL_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      const u32 bits[2] = {words().word_of(run, 0) >> lane_column(),
-                           words().word_of(run, 1) >> lane_column()};
-      FOVEAL_UNROLL
-      for (int e = 16 * run; e < lesser(16 * run + 16, Columns / 2); ++e) {
-        if ((bits[half_of(e)] >> column_of(e) % 32 & 1) == 0) values[e] = 0;
-      }
-    }
-  }
-
-  template <class T>
-  FOVEAL_INLINE void drop(PackedFragment<T, Columns>& weights) const {
-    FOVEAL_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const u32 word = words().word_of(run, half);
-        // The lane's two bits of each byte go to that byte's sign, which one permutation spreads to a mask.
-        const u32 even = word << (7 - lane_column());
-        const u32 odd = word << (6 - lane_column());
-        FOVEAL_UNROLL
-        for (int byte = 0; byte < lesser(4, Columns / 8 - 4 * run); ++byte) {
-          weights.at[8 * run + 2 * byte + half] &= ptx::permute_bytes(even, odd, 0xCC88 + 0x1111 * byte);
-        }
-      }
-    }
-  }
-
- private:
-  FOVEAL_INLINE const Words& words() const { return static_cast<const Words&>(*this); }
-};
-
-// Words that other warps have left in shared memory, a row at a time.
-template <int Columns>
-struct StoredKeepBits : Dropper<Columns, StoredKeepBits<Columns>> {
-  static constexpr int kPairs = ceil_div(Columns, 64);
-  Words2 pairs[2][kPairs];
-
-  // `first` is the warp's first row.
-  FOVEAL_INLINE explicit StoredKeepBits(u32 first) {
-    FOVEAL_UNROLL
-    for (int n = 0; n < 2 * kPairs; ++n)
-      pairs[n % 2][n / 2] = ptx::load_shared<Words2>(first + 8 * ((lane_row() + n % 2 * 8) * kPairs + n / 2));
-  }
-  FOVEAL_INLINE u32 word_of(int run, int half) const {
-    return run % 2 == 0 ? pairs[half][run / 2].x : pairs[half][run / 2].y;
-  }
-};
-
-// Words that the warp draws itself. The four lanes that share two rows split them.
-template <int Columns>
-struct KeepBits : Dropper<Columns, KeepBits<Columns>> {
   static constexpr int kRuns = ceil_div(Columns, 32);
   u32 at[ceil_div(kRuns, 2)];
 
@@ -105,6 +49,35 @@ struct KeepBits : Dropper<Columns, KeepBits<Columns>> {
 
   FOVEAL_INLINE u32 word_of(int run, int half) const {
     return ptx::shuffle(at[run / 2], (lane_index() & ~3) + run % 2 * 2 + half);
+  }
+
+  FOVEAL_INLINE void drop(Fragment<Columns>& values) const {
+    FOVEAL_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const u32 words[2] = {word_of(run, 0) >> lane_column(), word_of(run, 1) >> lane_column()};
+      FOVEAL_UNROLL
+      for (int e = 16 * run; e < lesser(16 * run + 16, Columns / 2); ++e) {
+        if ((words[half_of(e)] >> column_of(e) % 32 & 1) == 0) values[e] = 0;
+      }
+    }
+  }
+
+  template <class T>
+  FOVEAL_INLINE void drop(PackedFragment<T, Columns>& weights) const {
+    FOVEAL_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const u32 word = word_of(run, half);
+        // The lane's two bits of each byte go to that byte's sign, which one permutation spreads to a mask.
+        const u32 even = word << (7 - lane_column());
+        const u32 odd = word << (6 - lane_column());
+        FOVEAL_UNROLL
+        for (int byte = 0; byte < lesser(4, Columns / 8 - 4 * run); ++byte) {
+          weights.at[8 * run + 2 * byte + half] &= ptx::permute_bytes(even, odd, 0xCC88 + 0x1111 * byte);
+        }
+      }
+    }
   }
 };
 

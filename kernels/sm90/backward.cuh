@@ -191,15 +191,8 @@ class BackwardConsumer : BackwardBlock<C, V> {
                                                walk_.tile * kTileQ));
   }
 
-  // The statistic of the lane's four queries among the 16 of `block`.
-  struct LaneStats {
-    Floats4 four;
-    FOVEAL_INLINE float of(int e) const {
-      return e % 8 < 4 ? (e % 2 == 0 ? four.x : four.y) : (e % 2 == 0 ? four.z : four.w);
-    }
-  };
   FOVEAL_INLINE LaneStats lane_stats(StatPlane plane, int block) const {
-    return {ptx::load_shared<Floats4>(this->stats() + 4 * (plane * kTileQ + 16 * block + 2 * lane_column()))};
+    return LaneStats::read<kTileQ>(this->stats(), plane, block);
   }
 
   // From K·Q to P, for the warp's 16 keys from `key` in the tile.
@@ -221,11 +214,8 @@ class BackwardConsumer : BackwardBlock<C, V> {
       const LaneStats lse = block < C.early_stats ? early_lse_[block] : lane_stats(kLsePlane, block);
       const LaneStats residual = V.exact_scores ? lane_stats(kResidualPlane, block) : lse;
       FOVEAL_UNROLL
-      for (int e = 8 * block; e < 8 * block + 8; ++e) {
-        weights_[e] =
-            ptx::exp2(V.exact_scores ? ptx::fma(weights_[e] - lse.of(e), kLog2E, -residual.of(e))
-                                     : ptx::fma(weights_[e], params.common.factors.scale_log2, -lse.of(e)));
-      }
+      for (int e = 8 * block; e < 8 * block + 8; ++e)
+        weights_[e] = weight_of<V>(weights_[e], lse.of(e), residual.of(e), params.common.factors);
     }
     pin(weights_);
     dout.fence_schedule();  // or the wait for dP would rise above the exponentials
@@ -233,26 +223,8 @@ class BackwardConsumer : BackwardBlock<C, V> {
 
   // From P and dP to the rounded operands: P after dropout, and dS = P * (dP - delta).
   FOVEAL_INLINE void differentiate(int key) {
-    FOVEAL_UNROLL
-    for (int block = 0; block < kTileQ / 16; ++block) {
-      const LaneStats delta = lane_stats(kDeltaPlane, block);
-      Words2 keep{};
-      if constexpr (V.dropout) {
-        keep = ptx::load_shared<Words2>(this->keep_bits(key) + 2 * (16 * block + 2 * lane_column()));
-      }
-      FOVEAL_UNROLL
-      for (int e = 8 * block; e < 8 * block + 8; ++e) {
-        const float weight = weights_[e];
-        if constexpr (V.dropout) {
-          const u32 bits = (e % 8 < 4 ? keep.x : keep.y) >> lane_row();
-          if ((bits >> (e % 2 * 16 + half_of(e) * 8) & 1) == 0) weights_[e] = 0;
-        }
-        if constexpr (C.uses_ds != 0) {
-          gradient_[e] = V.dropout ? ptx::fma(weights_[e], gradient_[e], -weight * delta.of(e))
-                                   : weight * (gradient_[e] - delta.of(e));
-        }
-      }
-    }
+    differentiate_softmax<V, kTileQ, C.uses_ds != 0>(weights_, gradient_, this->stats(),
+                                                     this->keep_bits(key));
     if constexpr (C.makes_dv != 0) {
       rounded_weights_.pack(weights_);
       pin(rounded_weights_);
@@ -310,6 +282,11 @@ class BackwardConsumer : BackwardBlock<C, V> {
       const int own = own_key(block) + 16 * warp_;
       const int row = work.sequence.kv_first + work.first_key + own;
       const int rows = work.sequence.kv_rows - work.first_key - own;
+      if constexpr (C.cuts_lines != 0) {
+        add_rows(sums[block], factor, view.matrix<float>(batch, head) + row * view.row_stride,
+                 view.row_stride, rows);
+        continue;
+      }
       PackedFragment<T, Width> rounded;
       rounded.pack(sums[block], factor, factor);
       // The copy engine would run on into the next packed sequence.

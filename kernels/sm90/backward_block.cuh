@@ -4,7 +4,7 @@
 // 3 draw dropout's bits, which travel with Q. Those that are spare look after dQ's sums.
 #pragma once
 
-#include "core/keep_bits.cuh"
+#include "core/gradient.cuh"
 #include "core/scores.cuh"
 #include "core/walk.cuh"
 #include "sm90/dq_upkeep.cuh"
@@ -109,18 +109,27 @@ struct BackwardBlock {
     }
     const BatchIndex batch = batch_index<V>(problem, item.batch);
     // With no float32 sum to start from zero, every row of dQ must come from here.
-    const Range queries =
+    Range queries =
         C.writes_dq() && key == 0 ? Range{0, sequence.q_rows} : sequence.queries_of_any({key, key + kTileKv});
-    const int group = problem.group.value;
-    for (int member = 0; member < group; ++member) {
-      const int head = item.head * group + member;
+    int kv_head = item.head;
+    Range heads{item.head * problem.group.value, (item.head + 1) * problem.group.value};
+    if constexpr (C.cuts_lines != 0) {
+      const LineParts& cut = params.parts;
+      const int first_head = cut.query_parts.quotient(item.head) * cut.heads;
+      const int first_query = cut.query_parts.remainder(item.head) * cut.queries;
+      kv_head = cut.parts.quotient(item.head);
+      heads = {first_head, first_head + cut.heads};
+      queries = {greater(queries.begin, first_query), lesser(queries.end, first_query + cut.queries)};
+      if (queries.empty()) return;
+    }
+    for (int head = heads.begin; head < heads.end; ++head) {
       auto walk = Walk<V.mapped>::over(queries, kTileQ, common.tile_map.line(batch, head, item.line));
       const i64 first_tile =
           params.tiles.first(problem, V.ragged && problem.packed(), sequence, item.batch, head, kTileQ);
       const Words2 stream = V.dropout ? stream_of(problem, item.batch, head) : Words2{};
-      works.publish({walk, key, item.batch, head, index, true, member == 0, member + 1 == group, first_tile,
-                     stream, sequence});
-      if (member == 0) load_keys(batch, item.head, sequence.kv_first + key);
+      works.publish({walk, key, item.batch, head, index, true, head == heads.begin, head + 1 == heads.end,
+                     first_tile, stream, sequence});
+      if (head == heads.begin) load_keys(batch, kv_head, sequence.kv_first + key);
       for (; !walk.done(); walk.next()) {
         const int query = walk.tile * kTileQ;
         const int row = sequence.q_first + query;
@@ -205,16 +214,9 @@ struct BackwardBlock {
     works.for_each([&](Work work) FOVEAL_LAMBDA {
       for (; !work.walk.done(); work.walk.next()) {
         q.wait_empty();
-        FOVEAL_NO_UNROLL
-        for (u32 n = ptx::thread_index() % 64; n < kTileQ * kTileKv / 32; n += 64) {
-          const int query = static_cast<int>(n % kTileQ);
-          const int key = static_cast<int>(n / kTileQ * 32);
-          const u32 word =
-              keep_run<V.dropout_straddles>(work.stream, common.threshold, common.problem.offsets,
-                                            work.walk.tile * kTileQ + query, work.first_key + key);
-          ptx::store_shared(keep_bits(key) + 2 * stat_position(query), static_cast<u16>(word));
-          ptx::store_shared(keep_bits(key + 16) + 2 * stat_position(query), static_cast<u16>(word >> 16));
-        }
+        draw_tile_bits<V, kTileQ, kTileKv, 32 * kDropoutWarps>(keep_bits(0), work.stream, common.threshold,
+                                                               common.problem.offsets,
+                                                               work.walk.tile * kTileQ, work.first_key);
         q.fill();
         q.advance();
       }

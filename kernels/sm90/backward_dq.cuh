@@ -5,6 +5,7 @@
 // tile and dQ += dS·K for the tile before, and while those run it turns S and dP into the next dS.
 #pragma once
 
+#include "core/gradient.cuh"
 #include "sm90/forward_block.cuh"
 
 namespace foveal::sm90 {
@@ -85,9 +86,7 @@ class DqConsumer : LineReader<C, V, Functions, DqParams> {
     FOVEAL_UNROLL
     for (int e = 0; e < kTileKv / 2; ++e) {
       const float(&stats)[3] = stats_[half_of(e)];
-      scores_[e] = ptx::exp2(V.exact_scores
-                                 ? ptx::fma(scores_[e] - stats[kLsePlane], kLog2E, -stats[kResidualPlane])
-                                 : ptx::fma(scores_[e], params.common.factors.scale_log2, -stats[kLsePlane]));
+      scores_[e] = weight_of<V>(scores_[e], stats[kLsePlane], stats[kResidualPlane], params.common.factors);
     }
     pin(scores_);
     k.fence_schedule();  // or the wait for dP would rise above the exponentials
@@ -142,7 +141,7 @@ class DqConsumer : LineReader<C, V, Functions, DqParams> {
 
   Pipeline<C.k_stages> late_k_;  // at the tile that `rounded_` belongs to
   bool started_;
-  float stats_[2][3];  // of the lane's two rows, by StatPlane
+  float stats_[2][3] = {};  // of the lane's two rows, by StatPlane
   ScoreMemory<kTileKv> memory_;
   Fragment<kTileKv> gradient_;
   PackedFragment<T, kTileKv> rounded_;

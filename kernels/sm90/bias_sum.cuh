@@ -5,7 +5,7 @@
 // loads a sharer's Q, dO, K, V and statistics as one stage. Each consumer warpgroup owns 64 queries.
 #pragma once
 
-#include "core/keep_bits.cuh"
+#include "core/gradient.cuh"
 #include "core/scores.cuh"
 #include "sm90/product.cuh"
 #include "sm90/tile.cuh"
@@ -192,7 +192,7 @@ class BiasSumConsumer : BiasSumBlock<C, V> {
     for (int e = 0; e < kTileKv / 2; ++e) {
       const int half = half_of(e);
       const float weight =
-          ptx::exp2(ptx::fma(weights[e] - stats[kLsePlane][half], kLog2E, -stats[kResidualPlane][half]));
+          weight_of<V>(weights[e], stats[kLsePlane][half], stats[kResidualPlane][half], common.factors);
       sums_[e] = ptx::fma(weight, gradient[e] - stats[kDeltaPlane][half], sums_[e]);
     }
   }
@@ -211,14 +211,7 @@ class BiasSumConsumer : BiasSumBlock<C, V> {
       rounded.pack(sums_);
       store_rows(rounded, static_cast<T*>(view.data) + corner, view.row_stride, rows, columns);
     } else {
-      float* const first =
-          static_cast<float*>(view.data) + corner + lane_row() * view.row_stride + lane_column();
-      FOVEAL_UNROLL
-      for (int e = 0; e < kTileKv / 2; e += 2) {
-        float* const at = first + 8 * half_of(e) * view.row_stride + column_of(e);
-        if (lane_row() + 8 * half_of(e) >= rows || lane_column() + column_of(e) >= columns) continue;
-        ptx::add(reinterpret_cast<Floats2*>(at), {sums_[e], sums_[e + 1]});
-      }
+      add_rows(sums_, 1, static_cast<float*>(view.data) + corner, view.row_stride, rows, columns);
     }
     ptx::sync_warp();
   }

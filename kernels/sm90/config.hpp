@@ -46,18 +46,16 @@ struct ForwardConfig {
   int dim = 0, dim_v = 0;
   int tile_kv = 128;
   int q_stages = 1, k_stages = 2, v_stages = 2, bias_stages = 2;
-  int guesses = 0;      // that row maxima stay put, which keeps K in use for longer
-  int stages_out = 1;   // the output leaves through shared memory and the copy engine
-  int keeps_bias = 0;   // its stages hold a whole line, which serves many sequences or heads
-  int draws_ahead = 0;  // stages of dropout's bits from the producer's spare warps; 0: consumers draw them
-  int holds_dout = 0;   // beside Q: the kernel that makes dQ alone walks as the forward one does
+  int guesses = 0;     // that row maxima stay put, which keeps K in use for longer
+  int stages_out = 1;  // the output leaves through shared memory and the copy engine
+  int keeps_bias = 0;  // its stages hold a whole line, which serves many sequences or heads
+  int holds_dout = 0;  // beside Q: the kernel that makes dQ alone walks as the forward one does
 
   FOVEAL_INLINE constexpr int tile_q() const { return team.consumers * kGroupRows; }
-  FOVEAL_INLINE constexpr int keep_row_bytes() const { return round_up(ceil_div(tile_kv, 32), 2) * 4; }
 };
 
 struct ForwardLayout {
-  int q, dout, k, v, bias, out, keep, control, bytes;
+  int q, dout, k, v, bias, out, control, bytes;
 
   FOVEAL_INLINE constexpr ForwardLayout(const ForwardConfig& c, const Variant& variant)
       : q(0),
@@ -66,8 +64,7 @@ struct ForwardLayout {
         v(k + c.k_stages * tile_bytes(c.tile_kv, c.dim)),
         bias(v + c.v_stages * tile_bytes(c.tile_kv, c.dim_v)),
         out(bias + (variant.streams_bias() ? c.bias_stages * tile_bytes(c.tile_q(), c.tile_kv) : 0)),
-        keep(out + (c.stages_out != 0 ? tile_bytes(c.tile_q(), c.dim_v) : 0)),
-        control(keep + c.draws_ahead * c.tile_q() * c.keep_row_bytes()),
+        control(out + (c.stages_out != 0 ? tile_bytes(c.tile_q(), c.dim_v) : 0)),
         bytes(control + kControlBytes) {}
 };
 
@@ -94,6 +91,7 @@ struct BackwardConfig {
   int dq_splits = 1;       // pieces along the width of that product
   int early_stats = 0;     // blocks of 16 LSEs that are read before the products crowd shared memory
   int stages_results = 0;  // dK and dV leave by the copy engine, from the buffers of K and V
+  int cuts_lines = 0;      // several blocks share a tile of keys, and add dK and dV to float32 sums
   int makes_dk = 1, makes_dv = 1;
   int uses_ds = 1;  // false if dV is all that is wanted
 

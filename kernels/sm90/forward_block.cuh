@@ -18,7 +18,6 @@ struct ForwardBlock {
   static constexpr int kTileKv = C.tile_kv;
   static constexpr ForwardLayout kLayout{C, V};
   static constexpr bool kStreamsBias = V.streams_bias() && C.keeps_bias == 0;
-  static constexpr int kDrawingWarps = C.draws_ahead != 0 ? 3 : 0;
 
   struct alignas(16) Work {
     Walk<V.mapped> walk;  // never empty, except to say that no work is left
@@ -42,16 +41,14 @@ struct ForwardBlock {
   Pipeline<C.k_stages> k{base + kLayout.control, 2};
   Pipeline<C.v_stages> v{base + kLayout.control, 3};
   Pipeline<C.keeps_bias != 0 ? 1 : C.bias_stages> bias{base + kLayout.control, 4};
-  Pipeline<greater(C.draws_ahead, 1)> keep{base + kLayout.control, 5};
 
   FOVEAL_INLINE void initialise() const {
     constexpr int kReaders = 4 * C.team.consumers;
-    works.initialise(1, kReaders + kDrawingWarps);
+    works.initialise(1, kReaders);
     q.initialise(1, kReaders);
     k.initialise(1, kReaders);
     v.initialise(1, kReaders);
     bias.initialise(1, kReaders);
-    if constexpr (C.draws_ahead != 0) keep.initialise(kDrawingWarps, kReaders);
     ptx::fence_mbarrier_init();
   }
 
@@ -76,33 +73,6 @@ struct ForwardBlock {
         take(index);
     }
     works.publish({});
-  }
-
-  FOVEAL_INLINE u32 keep_bits(int row) const {
-    return base + kLayout.keep + (keep.stage() * kTileQ + row) * C.keep_row_bytes();
-  }
-
-  FOVEAL_INLINE void draw_ahead() {
-    constexpr u32 kRuns = ceil_div(kTileKv, 32);
-    const CommonParams& common = params.common;
-    for (works.wait_full(); ptx::any(!works.read().walk.done()); works.wait_full()) {
-      const Work work = works.read();
-      for (auto walk = work.walk.uniform(); !walk.done(); walk.next()) {
-        keep.wait_empty();
-        FOVEAL_NO_UNROLL
-        for (u32 n = ptx::thread_index() - 32; n < kTileQ * kRuns; n += 32 * kDrawingWarps) {
-          const int row = static_cast<int>(n / kRuns);
-          const int run = static_cast<int>(n % kRuns);
-          ptx::store_shared(
-              keep_bits(row) + 4 * run,
-              keep_run<V.dropout_straddles>(work.stream, common.threshold, common.problem.offsets,
-                                            work.first_query + row, walk.tile * kTileKv + 32 * run));
-        }
-        keep.fill();
-        keep.advance();
-      }
-      works.release();
-    }
   }
 
  private:
@@ -212,7 +182,6 @@ class LineReader : protected ForwardBlock<C, V, Params> {
       turns_.wait();
       turns_.pass();
       if constexpr (Block::kStreamsBias) skip(bias);
-      if constexpr (C.draws_ahead != 0) skip(this->keep);
       skip(v);
     }
     works.release();
@@ -241,7 +210,7 @@ class LineReader : protected ForwardBlock<C, V, Params> {
   }
 
   FOVEAL_INLINE void draw_keep_bits() {
-    if constexpr (V.dropout && C.draws_ahead == 0) {
+    if constexpr (V.dropout) {
       const Work work = works.read();
       keep_.template draw<V.dropout_straddles>(work.stream, params.common.threshold,
                                                params.common.problem.offsets, work.first_query + 16 * warp_,
@@ -252,13 +221,7 @@ class LineReader : protected ForwardBlock<C, V, Params> {
 
   template <class Values>
   FOVEAL_INLINE void drop(Values& values) {
-    if constexpr (C.draws_ahead != 0) {
-      this->keep.wait_full();
-      StoredKeepBits<kTileKv>(this->keep_bits(16 * warp_)).drop(values);
-      this->keep.release();
-    } else if constexpr (V.dropout) {
-      keep_.drop(values);
-    }
+    if constexpr (V.dropout) keep_.drop(values);
   }
 
   template <class Use>
@@ -301,7 +264,6 @@ FOVEAL_INLINE void run_lines(const Params& params) {
   if (warp < 4) {
     ptx::shrink_registers<C.team.producer_registers>();
     if (warp == 0) block.produce();
-    if (C.draws_ahead != 0 && warp != 0) block.draw_ahead();
   } else {
     ptx::grow_registers<C.team.consumer_registers()>();
     Consumer(block, warp - 4).run();

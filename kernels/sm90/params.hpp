@@ -43,6 +43,12 @@ struct DqProgress {
   i64 item_tiles = 0;  // a unit's tiles for each of its lines, times 2^16, rounded up
 };
 
+// A line of the backward kernel in parts: by the heads of its group, and then by runs of queries.
+struct LineParts {
+  Divisor parts, query_parts;
+  int heads, queries;  // of each part
+};
+
 struct DqParams {
   TensorMap q, k, v, dout, bias;
   CommonParams common;
@@ -58,6 +64,7 @@ struct BackwardParams {
   MapSteps dbias_steps, dk_steps, dv_steps;
   QueryTiles tiles;
   DqProgress progress;
+  LineParts parts;
 };
 
 struct BiasSumParams {

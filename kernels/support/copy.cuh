@@ -26,34 +26,44 @@ FOVEAL_INLINE void copy(const CopyParams& params) {
     if (n < 2) left[n] = static_cast<int>(lesser<i64>(params.axis[n].extent - at, 1 << params.tile_bits[n]));
   }
 
-  // Calls `use(round, along axis 0, along axis 1)` for the thread's elements. Threads run along axis `first`.
+  struct Place {
+    int column, row;  // along axes 0 and 1
+  };
+  // Calls `use(round, own, step, inside)` for the thread's elements, each of which lies at own + step.
+  // Threads run along axis `first`.
   const auto for_each = [&](int first, auto use) FOVEAL_LAMBDA {
-    FOVEAL_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      const int element = round * kSupportThreads + ptx::thread_index();
+    const auto place = [&](int element) FOVEAL_LAMBDA {
       const int low = element & ((1 << params.tile_bits[first]) - 1);
       const int high = element >> params.tile_bits[first];
-      const int column = first == 0 ? low : high;
-      const int row = first == 0 ? high : low;
-      if (column < left[0] && row < left[1]) use(round, column, row);
+      return first == 0 ? Place{low, high} : Place{high, low};
+    };
+    const Place own = place(ptx::thread_index());
+    FOVEAL_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      const Place step = place(round * kSupportThreads);
+      use(round, own, step, step.column < left[0] - own.column && step.row < left[1] - own.row);
     }
   };
-  const auto cell = [&](int column, int row) {
-    return ptx::shared_base() + 4 * ((row << params.tile_bits[0]) + row + column);
+  const auto source = [&](Place at) {
+    return at.column * params.axis[0].from + at.row * params.axis[1].from;
   };
+  const auto target = [&](Place at) { return at.column * params.axis[0].to + at.row * params.axis[1].to; };
+  const auto cell = [&](Place at) { return 4 * ((at.row << params.tile_bits[0]) + at.row + at.column); };
+
   From values[kRounds] = {};
-  for_each(int{Turn}, [&](int round, int column, int row) FOVEAL_LAMBDA {
-    if (params.from != nullptr)
-      values[round] = ptx::load(from + column * params.axis[0].from + row * params.axis[1].from);
+  for_each(int{Turn}, [&](int round, Place own, Place step, bool inside) FOVEAL_LAMBDA {
+    if (inside && params.from != nullptr) values[round] = ptx::load(from + source(own) + source(step));
   });
   if constexpr (Turn) {
-    for_each(1, [&](int round, int column, int row)
-                    FOVEAL_LAMBDA { ptx::store_shared(cell(column, row), to_float(values[round])); });
+    for_each(1, [&](int round, Place own, Place step, bool /*inside*/) FOVEAL_LAMBDA {
+      ptx::store_shared(ptx::shared_base() + cell(own) + cell(step), to_float(values[round]));
+    });
     ptx::sync_block();
   }
-  for_each(0, [&](int round, int column, int row) FOVEAL_LAMBDA {
-    const float value = Turn ? ptx::load_shared<float>(cell(column, row)) : to_float(values[round]);
-    ptx::store(to + column * params.axis[0].to + row * params.axis[1].to, from_float<To>(value));
+  for_each(0, [&](int round, Place own, Place step, bool inside) FOVEAL_LAMBDA {
+    const float value =
+        Turn ? ptx::load_shared<float>(ptx::shared_base() + cell(own) + cell(step)) : to_float(values[round]);
+    if (inside) ptx::store(to + target(own) + target(step), from_float<To>(value));
   });
 }
 

@@ -182,7 +182,9 @@ void Writebacks::sum_exactly(Plan& plan, View& gradient, const Extents& extents,
 void Writebacks::add_to(Plan& plan) const {
   for (const auto& [sums, doubles] : exact_sums_)
     add_write_sums(plan, sums, doubles ? "foveal::ExactSum<double>" : "foveal::ExactSum<float>");
-  for (const Copy& copy : copies_) add_copy(plan, copy.to, copy.from, copy.extents);
+  // Last first: a stand-in may have one of its own.
+  for (auto copy = copies_.rbegin(); copy != copies_.rend(); ++copy)
+    add_copy(plan, copy->to, copy->from, copy->extents);
 }
 
 }  // namespace foveal::plan

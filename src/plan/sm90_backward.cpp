@@ -16,18 +16,12 @@ class BackwardPass : Sm90Pass {
   using Sm90Pass::Sm90Pass;
 
   void add_launches() {
-    Wanted wanted = route_gradients([this](int n) {
+    const Wanted wanted = route_gradients([this](int n) {
       const bool own = sums_on_chip(gradients_.bias[n]);
       if (own) summed_on_chip_.push_back(n);
       return own;
     });
-    BackwardConfigs configs = backward_configs(tile_query(), wanted, variant_, device_);
-    const bool separate_dq = call_.deterministic && configs.main.sums_dq() && problem_.seq_kv > 0;
-    if (separate_dq) {
-      wanted.dq = false;
-      wanted.ds = wanted.dk || wanted.hooks;
-      configs = backward_configs(tile_query(), wanted, variant_, device_);
-    }
+    const BackwardConfigs configs = backward_configs(tile_query(), wanted, variant_, device_);
     const BackwardConfig& config = configs.main;
     plan_.tile_q = config.tile_q;
     plan_.tile_kv = config.tile_kv();
@@ -42,13 +36,14 @@ class BackwardPass : Sm90Pass {
     int* const counters = take_counters(query_params, config);
 
     add_query_pass("prepare_backward", config, query_params, 4 * config.tile_q);
-    if (problem_.seq_kv > 0 && (wanted.ds || wanted.dv)) {
+    if (problem_.seq_kv > 0 && (config.uses_ds != 0 || wanted.dv)) {
+      if (config.cuts_lines != 0) cut_lines(configs);
       if (variant_.mapped)
         tile_map_ = add_tile_map(plan_, call_, device_, config.tile_q, config.tile_kv(), true);
       if (configs.separate_dv) add_main(configs.dv, counters + 1);
       add_main(config, counters);
     }
-    if (separate_dq) add_dq(config.tile_q, counters + 2 + kMaxBiases);
+    if (configs.separate_dq) add_dq(config.tile_q, counters + 2 + kMaxBiases);
     for (const int n : summed_on_chip_) add_bias_sum(gradients_.bias[n], config.tile_q, counters + 2 + n);
     if (config.sums_dq()) add_query_pass("finish_dq", config, query_params, 0);
     finish_gradients();
@@ -71,6 +66,18 @@ class BackwardPass : Sm90Pass {
       params.finished = progress_.finished = progress_.summed + units;
     }
     return params.counters;
+  }
+
+  void cut_lines(const BackwardConfigs& configs) {
+    parts_ = {Divisor::of(configs.head_parts * configs.query_parts), Divisor::of(configs.query_parts),
+              problem_.group.value / configs.head_parts,
+              round_up(ceil_div(problem_.seq_q, configs.query_parts), configs.main.tile_q)};
+    for (const auto& [view, size] : {std::pair{&gradients_.k, k_size()}, {&gradients_.v, v_size()}}) {
+      if (!*view) continue;
+      const Extents extents = extents_of(*view, size);
+      writebacks_.redirect(*view, take_view(plan_, extents, Scalar::kF32, padded(size.columns), true),
+                           extents);
+    }
   }
 
   void add_dq(int stat_tile, int* counter) {
@@ -153,13 +160,15 @@ class BackwardPass : Sm90Pass {
     // Q and dO, and the float32 sums of dQ.
     const i64 bytes = static_cast<i64>(problem_.seq_q) * (6 * problem_.dim + 2 * problem_.dim_v);
     const int keys = config.tile_kv() * (config.dq_route == sm90::kDqPaired ? 2 : 1);
-    const Lines lines{problem_.kv_heads, problem_.seq_kv, keys, bytes * problem_.group.value};
+    const Lines lines{problem_.kv_heads * parts_.parts.value, problem_.seq_kv, keys,
+                      bytes * problem_.group.value / parts_.parts.value};
     if (skips_tiles(problem_, variant)) {
       common.schedule = balanced_schedule(problem_, lines, device_, false);
       common.schedule.counter = counter;
     } else {
       common.schedule = even_schedule(problem_, lines);
     }
+    params.parts = parts_;
     params.progress = progress_;
     params.progress.item_tiles = ceil_div<i64>(i64{progress_.unit_tiles.value} << 16, common.schedule.lines);
 
@@ -211,6 +220,7 @@ class BackwardPass : Sm90Pass {
 
   QueryTiles tiles_{};
   sm90::DqProgress progress_;
+  sm90::LineParts parts_{};
   std::vector<int> summed_on_chip_;  // biases
   TileMap tile_map_;
 };

@@ -8,11 +8,12 @@ namespace foveal::plan {
 
 sm90::ForwardConfig forward_config(const TileQuery& query, const Variant& variant, const DeviceFacts& device);
 
-// Wide heads leave no registers for both dK and dV, so dV then has a launch of its own.
 struct BackwardConfigs {
   sm90::BackwardConfig main;
-  bool separate_dv = false;
+  bool separate_dv = false;  // wide heads leave no registers for both dK and dV
   sm90::BackwardConfig dv;
+  bool separate_dq = false;
+  int head_parts = 1, query_parts = 1;  // of each line, where lines are too few for the GPU
 };
 BackwardConfigs backward_configs(const TileQuery& query, Wanted wanted, const Variant& variant,
                                  const DeviceFacts& device);

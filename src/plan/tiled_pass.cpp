@@ -83,15 +83,18 @@ TileQuery TiledPass::tile_query() const {
   const i64 units = call_.deterministic
                         ? kManyUnits
                         : static_cast<i64>(problem_.packed() ? 1 : problem_.batch) * problem_.heads;
-  return {padded(problem_.dim),
-          padded(problem_.dim_v),
-          problem_.seq_q,
-          problem_.seq_kv,
-          units,
-          problem_.bounds.left < kUnbounded || problem_.bounds.right < kUnbounded || variant_.mapped,
-          call_.functions != nullptr && call_.functions->has_score(),
-          problem_.packed(),
-          problem_.group.value};
+  return {
+      padded(problem_.dim),
+      padded(problem_.dim_v),
+      problem_.seq_q,
+      problem_.seq_kv,
+      units,
+      problem_.bounds.left < kUnbounded || problem_.bounds.right < kUnbounded || variant_.mapped,
+      call_.functions != nullptr && call_.functions->has_score(),
+      problem_.packed(),
+      call_.deterministic,
+      static_cast<int>(std::min<i64>(i64{problem_.bounds.left} + problem_.bounds.right + 1, problem_.seq_kv)),
+      problem_.group.value};
 }
 
 void TiledPass::stage_outputs() {

@@ -19,7 +19,8 @@ struct TileQuery {
   i64 units;        // heads times batch
   bool triangular;  // a diagonal bounds the keys
   bool has_score_function;
-  bool packed;
+  bool packed, deterministic;
+  int band;              // the most keys that a window leaves a query
   int group;             // query heads for each key head
   int bias_sharers = 1;  // neighbouring sequences or heads that have the same streamed bias
 };

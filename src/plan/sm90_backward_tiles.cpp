@@ -1,0 +1,224 @@
+// The tiles of the Hopper kernels whose lines are keys, and the way that dQ takes.
+#include <algorithm>
+#include <cmath>
+
+#include "plan/sm90_fit.hpp"
+
+namespace foveal::plan {
+namespace {
+
+using sm90::BackwardConfig;
+using sm90::kGroupRows;
+
+int overridden(const char* name, int value) {
+  override_members("backward.", {{name, &value}});
+  return value;
+}
+
+class BackwardChoice {
+ public:
+  BackwardChoice(const TileQuery& query, const Variant& variant, const DeviceFacts& device)
+      : query_(query), variant_(variant), device_(device) {}
+
+  BackwardConfigs configs(Wanted wanted) const {
+    BackwardConfigs configs = configs_with_dq(wanted);
+    if (!configs.main.sums_dq() || query_.seq_kv == 0 || !makes_dq_apart()) return configs;
+    configs = configs_with_dq({false, wanted.dk, wanted.dv, wanted.dk || wanted.hooks, wanted.hooks});
+    configs.separate_dq = true;
+    return configs;
+  }
+
+ private:
+  // Two more products cost less than the float32 sums where a query sees few keys, and the softmax is cheap.
+  bool makes_dq_apart() const {
+    const int seen = query_.triangular && query_.band == query_.seq_kv ? query_.seq_kv / 2 : query_.band;
+    const bool plain = !variant_.exact_scores && !variant_.dropout && !variant_.mapped;
+    return query_.deterministic ||
+           overridden("separate_dq", int{plain && query_.dim >= 96 && seen <= 768}) != 0;
+  }
+
+  BackwardConfigs configs_with_dq(Wanted wanted) const {
+    BackwardConfigs configs;
+    const bool dv_apart = overridden("separate_dv", int{most_queries(query_.dim + query_.dim_v) < 48}) != 0;
+    BackwardConfig& c = configs.main = tiles(dv_apart);
+    configs.separate_dv = dv_apart && wanted.dv && wanted.ds;
+    c.uses_ds = int{wanted.ds};
+    c.makes_dk = int{wanted.dk};
+    c.makes_dv = int{wanted.dv && !configs.separate_dv};
+    c.dq_route = wanted.dq ? dq_route(c.tile_kv()) : sm90::kNoDq;
+    while (c.tile_q > 16 && !fits<sm90::BackwardLayout>(c, variant_, device_)) c.tile_q -= 16;
+    c.team.take_turns = int{c.key_blocks == 1 && query_.seq_q > 1024 && c.makes_dv != 0};
+    c.early_stats = has_spare_registers(c) ? std::min(c.tile_q / 16, 4) : 0;
+    if (!query_.deterministic && query_.seq_kv > 0) cut_lines(configs);
+
+    if (configs.separate_dv) {
+      configs.dv = c;
+      configs.dv.uses_ds = configs.dv.makes_dk = 0;
+      configs.dv.makes_dv = 1;
+      configs.dv.dq_route = sm90::kNoDq;
+      complete(configs.dv);
+    }
+    complete(c);
+    return configs;
+  }
+
+  // The queries whose scores fit in a consumer's registers beside that many columns of dK and dV.
+  int most_queries(int columns) const {
+    const int budget = is_heavy(query_, variant_) ? 176 : 192;  // of 232 or 240
+    const int score_copies = 2 + int{variant_.softcap} + int{query_.has_score_function};
+    return (2 * budget - columns) / score_copies / 16 * 16;
+  }
+
+  // Dropout and atomics for a bias's gradient together leave few registers.
+  bool is_crowded() const {
+    return variant_.dropout &&
+           std::any_of(variant_.bias, variant_.bias + kMaxBiases,
+                       [](const BiasKind& bias) { return bias.gradient == BiasGradient::kSummedPairs; });
+  }
+
+  bool has_spare_registers(const BackwardConfig& c) const {
+    const int columns = c.key_blocks * (c.dim + c.dim_v);
+    return (!variant_.exact_scores || (is_crowded() && columns <= 128)) && !variant_.mapped &&
+           (c.tile_q <= 64 || !variant_.dropout) && c.team.consumers < 3;
+  }
+
+  struct Keys {
+    int consumers, key_blocks;
+  };
+
+  // The first row that applies.
+  Keys keys(int columns) const {
+    const int keys = query_.seq_kv;
+    const bool roomy = most_queries(2 * columns) >= 64;
+    const std::pair<bool, Keys> table[] = {
+        // One block holds all keys, or takes them in two turns, so that dQ needs no float32 sums.
+        {keys <= 64 && std::max(query_.dim, query_.dim_v) <= 64, {1, 1}},
+        {keys <= 128, {2, 1}},
+        {keys <= 256 && roomy, {2, 2}},
+        {keys > 256 && keys <= 384 && columns <= 64 && most_queries(0) == 192, {3, 2}},
+        {keys > 384 && keys <= 512 && roomy && !query_.triangular && dq_route(256) == sm90::kDqPaired,
+         {2, 2}},
+        // Halves the traffic of Q, dO and dQ, which is the limit with narrow heads.
+        {keys >= 1024 && columns <= 96 && !query_.triangular && !variant_.exact_scores &&
+             query_.units * keys >= 256LL * device_.multiprocessors,
+         {2, 2}},
+        {true, {2, 1}}};
+    return std::ranges::find(table, true, &std::pair<bool, Keys>::first)->second;
+  }
+
+  BackwardConfig tiles(bool dv_apart) const {
+    int columns = dv_apart ? std::max(query_.dim, query_.dim_v) : query_.dim + query_.dim_v;
+    const Keys row = dv_apart ? Keys{2, 1} : keys(columns);
+    BackwardConfig c{team_of(row.consumers), query_.dim, query_.dim_v};
+    if (!variant_.dropout && row.consumers < 3) c.team.producer_registers = 24;
+    c.key_blocks = row.key_blocks;
+    columns *= row.key_blocks;
+    const bool may_be_tall = row.consumers == 2 && row.key_blocks == 1 && query_.dim <= 64 && !is_crowded();
+    c.tile_q = may_be_tall && most_queries(columns) >= 128 ? 128 : std::clamp(most_queries(columns), 16, 64);
+    if (row.consumers == 3) c.tile_q = 64;
+    if (row.key_blocks == 2 && columns > 192 && variant_.streams_bias()) c.tile_q = 48;
+    if (query_.seq_q < c.tile_q) c.tile_q = round_up(query_.seq_q, 16);
+    c.dout_stages = c.bias_stages = c.ds_stages = 1;
+    apply_overrides(c);
+    return c;
+  }
+
+  i64 lines(int tile_kv) const { return query_.units / query_.group * ceil_div(query_.seq_kv, tile_kv); }
+
+  sm90::DqRoute dq_route(int tile_kv) const {
+    // The first tile of keys must visit every query.
+    if (query_.seq_kv == 0 || query_.seq_kv > 2 * tile_kv || query_.packed || variant_.mapped)
+      return sm90::kDqSummed;
+    if (query_.seq_kv <= tile_kv) return sm90::kDqDirect;
+    // Pairs are half as many to spread over the GPU, and the passes that they save take a third of the time.
+    const auto rounds = [&](int keys) { return ceil_div<i64>(lines(keys), device_.multiprocessors); };
+    return overridden("paired", int{4 * rounds(2 * tile_kv) <= 3 * rounds(tile_kv)}) != 0 ? sm90::kDqPaired
+                                                                                          : sm90::kDqSummed;
+  }
+
+  // Into the parts that finish first. Times are in steps of 64 queries.
+  void cut_lines(BackwardConfigs& configs) const {
+    BackwardConfig& c = configs.main;
+    const int turns = c.dq_route == sm90::kDqPaired ? 2 : 1;
+    const double share =
+        static_cast<double>(lines(turns * c.tile_kv())) / (device_.multiprocessors * c.team.blocks_per_sm);
+    if (share > 4 || query_.packed) return;
+    const int queries =
+        query_.band < query_.seq_kv ? std::min(query_.seq_q, query_.band + c.tile_kv()) : query_.seq_q;
+    const double steps = query_.group * queries / 64.0;
+    const bool tapers = query_.triangular && queries == query_.seq_q && 2 * query_.seq_q > query_.seq_kv;
+    const auto time = [&](int parts) {
+      const double rounds = tapers ? std::max(0.55 * share * parts, 1.0) : std::ceil(share * parts);
+      // Adding takes longer than storing, and the sums must be zeroed and rounded.
+      return turns * (parts == 1 ? rounds * (steps + 3) : rounds * (steps / parts + 5) + 7 * share) +
+             (parts == 1 ? 0 : 6);
+    };
+    double least = 0.9 * time(1);
+    const auto consider = [&](int head_parts, int query_parts) {
+      if (time(head_parts * query_parts) >= least) return;
+      least = time(head_parts * query_parts);
+      configs.head_parts = head_parts;
+      configs.query_parts = query_parts;
+      c.cuts_lines = 1;
+    };
+    if (overridden("cuts_lines", 1) == 0) return;
+    for (int parts = 2; parts <= std::min(query_.group, 64); ++parts) {
+      if (query_.group % parts == 0) consider(parts, 1);
+    }
+    for (int parts = 2; parts <= 32 && queries == query_.seq_q; parts *= 2) consider(query_.group, parts);
+  }
+
+  // Chooses how dQ is cut into pieces, and then the stages.
+  void complete(BackwardConfig& c) const {
+    const bool ragged_pieces = c.tile_q % kGroupRows != 0 && (c.sums_dq() || c.tile_q < query_.seq_q);
+    c.dq_transposed = int{c.dq_route != sm90::kNoDq && (ragged_pieces || (c.dim > 96 && c.dim % 128 != 0))};
+    if (c.dq_pieces() == 1 && c.team.consumers == 2 && c.dq_transposed == 0 && c.dim % 128 == 0)
+      c.dq_splits = 2;
+    if (c.dq_pieces() > c.team.consumers && c.dq_pieces() % c.team.consumers != 0) c.dq_splits = 2;
+    // The first and last rounds of lines gain nothing, and wider heads have no shared-memory time to spare.
+    const Range spare = sm90::spare_warps(variant_);
+    if (c.sums_dq() && !spare.empty() && c.dim <= 128 && c.cuts_lines == 0 &&
+        lines(c.tile_kv()) >= 5LL * device_.multiprocessors)
+      c.dq_upkeep = spare.end - spare.begin > 1 ? sm90::kZeroesAndFinishes : sm90::kZeroes;
+    apply_overrides(c);
+    if (!c.sums_dq()) c.dq_upkeep = sm90::kNoUpkeep;
+    spend_shared_memory<sm90::BackwardLayout>(c, variant_, device_,
+                                              {{&c.dout_stages, 2},
+                                               {&c.ds_stages, 2},
+                                               {&c.bias_stages, 2},
+                                               {&c.kv_stages, query_.seq_q <= 1024 ? 2 : 1},
+                                               {&c.q_stages, 3},
+                                               {&c.dout_stages, 3}});
+    // It holds the buffers for a step longer, which a line of one or two cannot hide.
+    const bool pays = !c.sums_dq() && query_.seq_q > 2 * c.tile_q;
+    c.stages_results = int{c.kv_stages == 2 && c.uses_ds != 0 && c.cuts_lines == 0 &&
+                           overridden("stages_results", int{pays}) != 0};
+  }
+
+  const TileQuery& query_;
+  const Variant& variant_;
+  const DeviceFacts& device_;
+};
+
+}  // namespace
+
+BackwardConfigs backward_configs(const TileQuery& query, Wanted wanted, const Variant& variant,
+                                 const DeviceFacts& device) {
+  return BackwardChoice(query, variant, device).configs(wanted);
+}
+
+sm90::BiasSumConfig bias_sum_config(const TileQuery& query, int stat_tile, const Variant& variant,
+                                    const DeviceFacts& device) {
+  sm90::BiasSumConfig c{team_of(query.seq_q <= kGroupRows && query.dim + query.dim_v <= 128 ? 1 : 2),
+                        query.dim, query.dim_v};
+  const bool roomy =
+      c.team.consumers == 2 && query.dim + query.dim_v <= 128 && !is_heavy(query, variant) && !variant.mapped;
+  c.tile_kv = fitted_tile(query.seq_kv, roomy ? 128 : 64, 32);
+  c.stat_tile = stat_tile;
+  apply_overrides(c);
+  spend_shared_memory<sm90::BiasSumLayout>(
+      c, variant, device, {{&c.stages, 2}, {&c.stages, 3}, {&c.bias_stages, 2}, {&c.stages, 4}});
+  return c;
+}
+
+}  // namespace foveal::plan

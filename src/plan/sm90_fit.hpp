@@ -1,0 +1,70 @@
+// Fits the Hopper kernels' configs to shared memory, and to the sweep tool's overrides.
+#pragma once
+
+#include "foveal/errors.hpp"
+#include "plan/sm90_tiles.hpp"
+
+namespace foveal::plan {
+
+inline void apply_overrides(const char* pass, sm90::Team& team, Members members) {
+  override_members(pass, members);
+  override_members(pass, {{"consumers", &team.consumers},
+                          {"blocks_per_sm", &team.blocks_per_sm},
+                          {"producer_registers", &team.producer_registers},
+                          {"take_turns", &team.take_turns}});
+}
+
+inline void apply_overrides(sm90::ForwardConfig& c) {
+  apply_overrides(c.holds_dout != 0 ? "backward.dq_" : "forward.", c.team,
+                  {{"tile_kv", &c.tile_kv},
+                   {"q_stages", &c.q_stages},
+                   {"k_stages", &c.k_stages},
+                   {"v_stages", &c.v_stages},
+                   {"bias_stages", &c.bias_stages},
+                   {"guesses", &c.guesses},
+                   {"stages_out", &c.stages_out}});
+}
+
+inline void apply_overrides(sm90::BackwardConfig& c) {
+  apply_overrides("backward.", c.team,
+                  {{"tile_q", &c.tile_q},
+                   {"key_blocks", &c.key_blocks},
+                   {"kv_stages", &c.kv_stages},
+                   {"q_stages", &c.q_stages},
+                   {"dout_stages", &c.dout_stages},
+                   {"bias_stages", &c.bias_stages},
+                   {"ds_stages", &c.ds_stages},
+                   {"early_stats", &c.early_stats},
+                   {"upkeep", &c.dq_upkeep},
+                   {"dq_transposed", &c.dq_transposed},
+                   {"dq_splits", &c.dq_splits}});
+}
+
+inline void apply_overrides(sm90::BiasSumConfig& c) {
+  apply_overrides("backward.sum_", c.team, {{"tile_kv", &c.tile_kv}, {"stages", &c.stages}});
+}
+
+template <class Layout, class Config>
+bool fits(const Config& config, const Variant& variant, const DeviceFacts& device) {
+  return has_room(device, Layout(config, variant).bytes, config.team.blocks_per_sm);
+}
+
+// Makes each change in turn, if shared memory has room for it.
+template <class Layout, class Config>
+void spend_shared_memory(Config& config, const Variant& variant, const DeviceFacts& device,
+                         std::initializer_list<std::pair<int*, int>> wishes) {
+  for (const auto& [member, value] : wishes) {
+    const int before = std::exchange(*member, value);
+    if (!fits<Layout>(config, variant, device)) *member = before;
+  }
+  apply_overrides(config);
+  if (!fits<Layout>(config, variant, device)) throw Unsupported("These tiles do not fit in shared memory.");
+}
+
+inline sm90::Team team_of(int consumers) {
+  return {.consumers = consumers,
+          .blocks_per_sm = consumers == 1 ? 2 : 1,
+          .producer_registers = consumers >= 3 ? 32 : 40};
+}
+
+}  // namespace foveal::plan
