@@ -17,9 +17,8 @@ DTYPES = (
 )
 
 exchange_table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None) or torch._C._dlpack_exchange_api()
-library = os.path.join(
-    os.path.dirname(torch.__file__), "lib", "libtorch_cpu" + (".dylib" if sys.platform == "darwin" else ".so")
-)
+_LIBRARY = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}.get(sys.platform, "libtorch_cpu.so")
+library = os.path.join(os.path.dirname(torch.__file__), "lib", _LIBRARY)
 is_negated = torch.Tensor.is_neg
 thread_count = torch.get_num_threads
 wants_determinism = torch._C._get_deterministic_algorithms

@@ -18,7 +18,7 @@ namespace {
 
 Table open() {
   std::string why;
-  const jit::Library library = jit::Library::open("libcuda.so.1", why);
+  const jit::Library library = jit::Library::open(jit::kWindows ? "nvcuda.dll" : "libcuda.so.1", why);
   if (!library)
     throw std::runtime_error("The NVIDIA driver was not found; install version 525 or later. " + why);
 

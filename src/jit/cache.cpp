@@ -72,6 +72,7 @@ std::string cache_folder() {
   if (std::string chosen = environment("FOVEAL_CACHE_DIR"); !chosen.empty()) return chosen;
   if (const std::string base = environment("XDG_CACHE_HOME"); !base.empty()) return base + "/foveal";
   if (const std::string home = environment("HOME"); !home.empty()) return home + "/.cache/foveal";
+  if (const std::string base = environment("LOCALAPPDATA"); !base.empty()) return base + "/foveal";
   return {};
 }
 

@@ -46,6 +46,7 @@ std::vector<std::string> candidates() {
   if (std::string chosen = environment("FOVEAL_NVRTC"); !chosen.empty()) return {chosen};
   const auto finder = compiler_finder.load();
   if (std::string found = finder ? finder() : ""; !found.empty()) return {found};
+  if (kWindows) return {"nvrtc64_130_0.dll", "nvrtc64_120_0.dll"};
   return {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", "/usr/local/cuda/lib64/libnvrtc.so"};
 }
 

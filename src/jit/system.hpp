@@ -7,6 +7,12 @@
 
 namespace foveal::jit {
 
+#ifdef _WIN32
+constexpr bool kWindows = true;
+#else
+constexpr bool kWindows = false;
+#endif
+
 // A shared library that is never closed.
 class Library {
  public:
@@ -19,6 +25,8 @@ class Library {
   void bind(Function*& function, const char* name, const char* remedy) const {
     function = reinterpret_cast<Function*>(symbol(name, remedy));
   }
+  // Null if there is no such function.
+  void* find(const char* name) const;
   // The file that holds the function `name`.
   std::string path_of(const char* name) const;
 

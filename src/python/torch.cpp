@@ -1,12 +1,11 @@
 #include "python/torch.hpp"
 
-#include <dlfcn.h>
-
 #include <atomic>
 #include <exception>
 #include <string>
 #include <utility>
 
+#include "jit/system.hpp"
 #include "python/dlpack.hpp"
 
 namespace foveal::python {
@@ -150,8 +149,9 @@ void connect_to_torch(nb::handle hooks) {
   torch.dtypes = hook("DTYPES");
   torch.wants_determinism = hook("wants_determinism");
   // Without torch's pool, the core starts threads of its own.
-  if (void* library = dlopen(nb::str(hook("library")).c_str(), RTLD_LAZY | RTLD_NOLOAD)) {
-    torch.parallel_for = reinterpret_cast<decltype(torch.parallel_for)>(dlsym(library, "torch_parallel_for"));
+  std::string why;
+  if (const jit::Library library = jit::Library::open(nb::str(hook("library")).c_str(), why)) {
+    torch.parallel_for = reinterpret_cast<decltype(torch.parallel_for)>(library.find("torch_parallel_for"));
   }
 }
 
