@@ -100,9 +100,11 @@ def test_a_run_can_be_reported_and_drawn_from_its_csv(tmp_path, capsys):
         ("train", "eager"),
     ]
     last_line = capsys.readouterr().out.splitlines()[-1]
-    assert main(["bench", "--from-csv", str(csv), "--chart", str(chart)]) == 0
+    overview = tmp_path / "groups.svg"
+    assert main(["bench", "--from-csv", str(csv), "--chart", str(chart), "--overview", str(overview)]) == 0
     assert capsys.readouterr().out.splitlines()[-1] == last_line
     assert "custom (custom)" in chart.read_text()
+    assert f"mean {_report.read_csv(csv)[0].ratio:.2f}x" in overview.read_text()
 
 
 def test_a_groups_figure_is_the_geometric_mean_and_counts_what_is_left_out():

@@ -76,6 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write the rows there too")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios, as .svg or .png")
+    parser.add_argument("--overview", type=Path, metavar="FILE", help="the same, with one line for a group")
     parser.add_argument("--title", default="", help="of the chart")
     parser.add_argument(
         "--from-csv", type=Path, metavar="FILE", help="report an earlier run, and run nothing"
@@ -189,10 +190,13 @@ def main(args: argparse.Namespace) -> int:
             facts = [f"{f.name}={getattr(case, f.name)}" for f in fields(Case)[2:] if getattr(case, f.name)]
             print(f"{case.group:<8} {case.name:<22}", *facts)
         return 0
-    if args.chart and args.chart.suffix not in (".svg", ".png"):
-        raise ValueError(f"--chart is {args.chart}; its name must end in .svg or .png.")
+    for flag, path in (("--chart", args.chart), ("--overview", args.overview)):
+        if path and path.suffix not in (".svg", ".png"):
+            raise ValueError(f"{flag} is {path}; its name must end in .svg or .png.")
     rows = _report.read_csv(args.from_csv) if args.from_csv else _benchmark(args)
     print("", *_report.summary(rows), sep="\n")
     if args.chart:
         _chart.draw(rows, args.chart, args.title)
+    if args.overview:
+        _chart.draw_overview(rows, args.overview, args.title)
     return int(any(row.peer == "foveal" and row.time_us is None for row in rows))
