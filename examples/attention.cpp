@@ -1,5 +1,5 @@
-// Attention from C++, with a mask and a learned relative bias: forward and backward. Each result is compared
-// with the plain formula. `attention` runs on the CPU, and `attention gpu` on the first GPU.
+// Attention from C++, with a mask and a learned relative bias: forward, backward, and a step of decoding.
+// Each result is compared with the plain formula. `attention` runs on the CPU, and `attention gpu` on a GPU.
 #include "foveal/attention.hpp"
 
 #include <algorithm>
@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "device.hpp"
+#include "foveal/cache.hpp"
 #include "foveal/expression.hpp"
 
 namespace {
@@ -118,6 +119,24 @@ int main(int argc, char** argv) try {
                    device.context);
   compare("gradient of v", device.read<Bf16>(d_v), formula.d_v);
   compare("gradient of the table", device.read<float>(d_table), formula.d_table);
+
+  // The last token again, from a cache that holds the others.
+  const auto last_row = [&](const std::vector<Bf16>& x) {
+    return device.tensor(DType::kBFloat16, {1, 1, 1, kDim}, std::vector<Bf16>(x.end() - kDim, x.end()));
+  };
+  const auto cache_of = [&](std::vector<Bf16> x) {
+    std::fill(x.end() - kDim, x.end(), 0);
+    return rows(x);
+  };
+  const foveal::Inputs step{.q = last_row(values.q),
+                            .k = cache_of(values.k),
+                            .v = cache_of(values.v),
+                            .mask_function = inputs.mask_function,
+                            .score_mod = inputs.score_mod};
+  const foveal::Cache cache{.len = kSeq - 1, .new_k = last_row(values.k), .new_v = last_row(values.v)};
+  const foveal::Outputs decoded{.out = last_row(zeros)};
+  foveal::forward_with_cache(step, cache, decoded, device.context);
+  compare("decoded", device.read<Bf16>(decoded.out), std::span(formula.out).last(kDim));
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -4,9 +4,10 @@ from . import _transformers, compat, distributed, masks
 from ._attention import attention
 from ._backward import attention_backward
 from ._dropout import dropout_mask
-from ._explain import explain, precompile
+from ._explain import explain
 from ._mask import Mask
 from ._merge import merge
+from ._precompile import precompile
 from ._reference import reference
 from ._sdpa import patch_sdpa, scaled_dot_product_attention
 from ._with_cache import attention_with_cache

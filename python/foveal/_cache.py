@@ -12,6 +12,24 @@ from foveal import _core
 
 _ENTRY = re.compile(r".*-[0-9a-f]{16}\.cubin(\.partial-\w{6})?")
 
+# For each compute capability, a common GPU: its multiprocessors, the most shared memory that a block can
+# have in KiB, and its L2 in MiB. The planner chooses kernels by these.
+GPUS = {
+    60: (56, 48, 4),  # P100
+    61: (28, 48, 2),  # GTX 1080 Ti
+    70: (80, 96, 6),  # V100
+    75: (40, 64, 4),  # T4
+    80: (108, 163, 40),  # A100
+    86: (82, 99, 6),  # RTX 3090
+    87: (16, 163, 4),  # Orin
+    89: (128, 99, 72),  # RTX 4090
+    90: (132, 227, 50),  # H100
+    100: (148, 227, 126),  # B200
+    103: (148, 227, 126),  # B300
+    120: (170, 99, 96),  # RTX 5090
+    121: (48, 99, 24),  # GB10
+}
+
 
 class Source(NamedTuple):
     name: str
@@ -52,6 +70,14 @@ def clear() -> int:
     for path in paths:
         path.unlink(missing_ok=True)
     return len(paths)
+
+
+def facts_for(capability: int) -> Any:
+    """The `DeviceFacts` of a GPU that is not here."""
+    if not isinstance(capability, int) or capability not in GPUS:
+        raise ValueError(f"capability is {capability!r}; it must be one of {', '.join(map(str, GPUS))}.")
+    multiprocessors, shared_kib, l2_mib = GPUS[capability]
+    return _core.runtime.DeviceFacts(capability, multiprocessors, shared_kib << 10, l2_mib << 20)
 
 
 def sources(calls: Callable[[], object], facts: Any = None) -> list[Source]:

@@ -11,9 +11,6 @@ from foveal.bench import _command as bench
 from foveal.bench._cases import PASSES
 from foveal.bench._contender import kernels_of
 
-# The most shared memory that a block can have, in KiB. With the capability, it decides which kernels run.
-_SHARED_KIB = {60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
-
 
 def _list_cache(_: argparse.Namespace) -> int:
     sizes = {path.name: path.stat().st_size for path in _cache.entries()}
@@ -30,7 +27,7 @@ def _clear_cache(_: argparse.Namespace) -> int:
 
 def _fill_cache(args: argparse.Namespace) -> int:
     if args.capability:
-        facts = _core.runtime.DeviceFacts(args.capability, shared_bytes=_SHARED_KIB[args.capability] * 1024)
+        facts = _cache.facts_for(args.capability)
     elif torch.cuda.is_available():
         facts = _core.runtime.device_facts(torch.cuda.current_device())
     else:
@@ -51,6 +48,7 @@ def _fill_cache(args: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="foveal", description="Exact, fused attention.")
+    parser.add_argument("--version", action="version", version=f"foveal {_core.runtime.version}")
     commands = parser.add_subparsers(required=True, metavar="command")
 
     command = commands.add_parser("bench", help="check and time foveal against every installed peer")
@@ -67,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     actions.add_parser("clear", help="remove the kernels").set_defaults(run=_clear_cache)
     command = actions.add_parser("fill", help="compile for one shape, or for the benchmark's cases")
     bench.add_case_arguments(command)
-    command.add_argument("--capability", type=int, choices=_SHARED_KIB, help="of the GPU, if it is not here")
+    command.add_argument("--capability", type=int, choices=_cache.GPUS, help="of the GPU, if it is not here")
     command.set_defaults(run=_fill_cache)
     return parser
 

@@ -1,4 +1,4 @@
-"""foveal.explain and foveal.precompile: the two calls that plan attention and do not run it."""
+"""foveal.explain: what a call would do, planned and not run."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +35,7 @@ class Explanation:
         return "\n".join(self._lines("forward") + (self.backward._lines("backward") if self.backward else []))
 
 
-def _passes_of(q: Any, k: Any, v: Any, arguments: dict[str, Any]) -> list[tuple[Any, ...]]:
+def passes_of(q: Any, k: Any, v: Any, arguments: dict[str, Any]) -> list[tuple[Any, ...]]:
     """What the extension would be given for the forward pass and, if gradients are needed, the backward."""
     with_lse = arguments.pop("return_lse", False)
     if arguments.get("seed") is None and isinstance(q, torch.Tensor):
@@ -61,7 +61,7 @@ def _explain_pass(options: Options, tensors: Tensors, *results: Any) -> Explanat
     return replace(found, tiles_skipped=share)
 
 
-def _cached_call(q: Any, k: Any, v: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
+def cached_call(q: Any, k: Any, v: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
     with_lse = arguments.pop("return_lse", False)
     call = gather_with_cache(q, k, v, **arguments)
     _cached_pass.check_are_tensors(*call)
@@ -86,19 +86,6 @@ def explain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **arguments: Any)
     With `cache_lens=`, it speaks of `attention_with_cache`, and k and v are the caches.
     """
     if "cache_lens" in arguments:
-        return _explain_with_cache(_cached_call(q, k, v, arguments))
-    forward, *backward = (_explain_pass(*each) for each in _passes_of(q, k, v, arguments))
+        return _explain_with_cache(cached_call(q, k, v, arguments))
+    forward, *backward = (_explain_pass(*each) for each in passes_of(q, k, v, arguments))
     return replace(forward, backward=backward[0]) if backward else forward
-
-
-def precompile(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **arguments: Any) -> None:
-    """Compiles the kernels that `attention` needs for these arguments, and runs none.
-
-    That includes the backward pass if a tensor requires a gradient. The tensors may be uninitialised.
-    With `cache_lens=`, it compiles those of `attention_with_cache`.
-    """
-    if "cache_lens" in arguments:
-        _core.precompile_with_cache(*_cached_call(q, k, v, arguments))
-        return
-    for each in _passes_of(q, k, v, arguments):
-        _core.precompile(*each)

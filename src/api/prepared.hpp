@@ -58,7 +58,8 @@ class Prepared {
       problem::check_length_values(inputs, sizes);
       cpu::run(call);
     }
-    if (functions_) functions_->finish();
+    // A call that was only recorded has filled no tile map.
+    if (functions_ && cuda::runs_on(call.resources.device)) functions_->finish();
   }
 
   Call call;
