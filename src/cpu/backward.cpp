@@ -11,6 +11,7 @@
 
 #include "cpu/backward_scratch.hpp"
 #include "cpu/band.hpp"
+#include "cpu/memory.hpp"
 #include "cpu/passes.hpp"
 
 namespace foveal::cpu {
@@ -19,19 +20,19 @@ namespace {
 template <class Real>
 class Worker {
  public:
-  Worker(const BackwardPlan<Real>& plan, const Kernels<Real>& kernels, int number, int phase, Arena arena)
+  Worker(const BackwardPlan<Real>& plan, const Kernels<Real>& kernels, int number, Arena arena)
       : plan_(plan),
         problem_(plan.call.problem),
         gradients_(*plan.call.gradients),
         kernels_(kernels),
         number_(number),
-        phase_(phase),
         rescale_(problem_.dropout.enabled ? static_cast<Real>(problem_.dropout.rescale) : 1),
-        scratch_(arena, problem_, kernels),
+        scratch_(arena, problem_, kernels, plan.block),
         variant_(plan.call, kernels, scratch_.staging),
         unit_in_use_(kernels) {}
 
-  void run(i64 task) {
+  void run(i64 task, int phase) {
+    phase_ = phase;
     const auto share = [](i64 group, int groups, int all) {
       return groups == all ? Range{static_cast<int>(group), static_cast<int>(group) + 1} : Range{0, all};
     };
@@ -81,7 +82,7 @@ class Worker {
     for (int tile = 0; tile < member_.tiles(); ++tile) {
       if (plan_.chunk_of(tile / member_.head_runs) != query_chunk_) continue;
       start(scratch_.slots[slots++], tile);
-      if (slots == kBlock) run_block(std::exchange(slots, 0));
+      if (slots == plan_.block) run_block(std::exchange(slots, 0));
     }
     run_block(slots);
     if (!last_phase()) return;
@@ -303,7 +304,7 @@ class Worker {
   const Problem& problem_;
   const Gradients& gradients_;
   const Kernels<Real>& kernels_;
-  const int number_, phase_;
+  const int number_;
   const Real rescale_;
   BackwardScratch<Real> scratch_;
   Variant<Real> variant_;
@@ -312,7 +313,7 @@ class Worker {
   const MatrixUnit<Real>* unit_ = nullptr;
   Scales<Real> scales_;
   int member_number_ = 0, kv_head_ = 0;
-  int query_chunk_ = 0, key_chunk_ = 0;
+  int phase_ = 0, query_chunk_ = 0, key_chunk_ = 0;
   Buffer<Real> dk_{}, dv_{};
   UnitInUse<Real> unit_in_use_;
 };
@@ -325,7 +326,7 @@ void backward(const Call& call, const Kernels<Real>& kernels, Explanation* expla
   Arena shared;
   Arena each;
   plan.place(shared);
-  const BackwardScratch<Real> measured(each, call.problem, kernels);
+  const BackwardScratch<Real> measured(each, call.problem, kernels, plan.block);
   const int workers = plan.workers;
   const std::size_t bytes = shared.used() + workers * each.used();
   if (explanation) {
@@ -334,7 +335,9 @@ void backward(const Call& call, const Kernels<Real>& kernels, Explanation* expla
     return;
   }
 
-  Arena arena(call.resources.allocate(bytes));
+  auto* const memory = static_cast<std::byte*>(call.resources.allocate(bytes));
+  claim_fresh_pages(call, {memory, bytes}, workers);
+  Arena arena(memory);
   plan.place(arena);
   auto* scratch = arena.take<std::byte>(0);
   const i64 captured = plan.captured_elements;
@@ -343,11 +346,18 @@ void backward(const Call& call, const Kernels<Real>& kernels, Explanation* expla
     for (const GradientSum<Real>& sum : plan.sums) sum.clear(worker, workers);
     std::fill_n(plan.captured_sums + worker * captured, captured, 0);
   });
-  for (int phase = 0; phase < plan.chunks; ++phase) {
-    TaskQueue queue(plan.tasks(), workers, plan.fixed_order);
+  // In a fixed order no task may wait for another, since the pool is free to run its workers one by one.
+  const int phases_at_once = plan.fixed_order ? 1 : plan.chunks;
+  Relay relay(plan.tasks(), plan.chunks);
+  for (int first = 0; first < plan.chunks; first += phases_at_once) {
+    TaskQueue queue(phases_at_once * plan.tasks(), workers, plan.fixed_order);
     on_workers(call.resources, workers, [&](int number) {
-      Worker<Real> worker(plan, kernels, number, phase, Arena(scratch + number * each.used()));
-      queue.drain(number, [&](i64 task) { worker.run(task); });
+      Worker<Real> worker(plan, kernels, number, Arena(scratch + number * each.used()));
+      queue.drain(number, [&](i64 turn) {
+        const i64 task = turn % plan.tasks();
+        const int phase = first + static_cast<int>(turn / plan.tasks());
+        relay.run(task, phase, [&] { worker.run(task, phase); });
+      });
     });
   }
   on_workers(call.resources, has_sums ? workers : 1, [&](int worker) {

@@ -8,6 +8,8 @@
 #pragma once
 
 #include <array>
+#include <thread>
+#include <vector>
 
 #include "cpu/gradient_sum.hpp"
 
@@ -41,6 +43,8 @@ struct QueryState {
 
 template <class Real>
 struct BackwardPlan {
+  static constexpr int kMostTiles = 4;
+
   BackwardPlan(const Call& call, const Kernels<Real>& kernels);
 
   void place(Arena& arena);
@@ -69,6 +73,7 @@ struct BackwardPlan {
 
   int member_groups = 0, head_groups = 0;  // 1 where a bias's gradient joins them in one task
   int chunks = 1;
+  int block = 1;  // tiles of queries that walk the keys together
   int workers = 1;
   bool fixed_order = false;
 
@@ -81,6 +86,30 @@ struct BackwardPlan {
   BlockNumbering tiles_;
   std::byte* query_states_ = nullptr;
   std::size_t query_state_bytes_ = 0;
+};
+
+// Lets a task start once the two that last had its chunks are done, so that a slow thread holds up few
+// others. Tasks must be taken in order: those two are then under way already.
+class Relay {
+ public:
+  Relay(i64 tasks, int chunks) : chunks_(chunks), phases_done_(chunks > 1 ? tasks : 0) {}
+
+  template <class Body>
+  void run(i64 task, int phase, const Body& body) {
+    if (chunks_ == 1) return body();
+    const i64 neighbour = task - task % chunks_ + (task + 1) % chunks_;
+    while (phases_done_[task] < phase || phases_done_[neighbour] < phase) std::this_thread::yield();
+    struct Done {  // after an exception too, or the others would wait for ever
+      ~Done() { ++phases; }
+      std::atomic<int>& phases;
+    };
+    const Done done{phases_done_[task]};
+    body();
+  }
+
+ private:
+  int chunks_;
+  std::vector<std::atomic<int>> phases_done_;
 };
 
 extern template struct BackwardPlan<float>;

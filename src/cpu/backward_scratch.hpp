@@ -6,8 +6,6 @@
 
 namespace foveal::cpu {
 
-constexpr int kBlock = 2;  // tiles; what they hold fits a second-level cache
-
 // A tile's part of Q or dO, with a row for each of its columns, and transposed.
 template <class Real>
 struct BothWays {
@@ -44,12 +42,12 @@ struct BackwardScratch {
     bool loaded;  // whether q and dout are, which waits until a key is seen
   };
 
-  BackwardScratch(Arena& arena, const Problem& problem, const Kernels<Real>& kernels)
+  BackwardScratch(Arena& arena, const Problem& problem, const Kernels<Real>& kernels, int block)
       : keys(arena, problem, kernels, true), rows(arena.rows<Real>(greater(problem.dim, problem.dim_v))) {
     for (Real** tile : {&scores, &gradients, &staging, &kept.softcap_derivatives, &kept.function_inputs}) {
       *tile = arena.columns<Real>(kTile).data;
     }
-    for (Slot& slot : slots) {
+    for (Slot& slot : std::span(slots, block)) {
       slot.columns = arena.take<Columns<Real>>();
       slot.given = arena.take<Given>();
       slot.q = {arena, kernels, problem.dim};
@@ -64,7 +62,7 @@ struct BackwardScratch {
   Real* gradients = nullptr;
   Real* staging = nullptr;
   Intermediates<Real> kept;
-  Slot slots[kBlock] = {};
+  Slot slots[BackwardPlan<Real>::kMostTiles] = {};
 };
 
 }  // namespace foveal::cpu

@@ -57,10 +57,12 @@ class Worker {
         variant_(call, kernels, scratch_.staging),
         unit_in_use_(kernels) {}
 
-  void run(i64 task) {
+  // `part` says which of the block's tiles. It is all of them if the keys are split.
+  void run(i64 task, Range part) {
     const i64 block = schedule_.block_of(task);
     const int split = static_cast<int>(task % schedule_.splits);
-    const Range tiles = enter(block);
+    const Range all = enter(block);
+    const Range tiles = intersection(all, {all.begin + part.begin, all.begin + part.end});
     Range keys{0, 0};
     for (int n = 0; n < size(tiles); ++n) {
       start(scratch_.slots[n], tile_at(tiles.begin + n));
@@ -90,7 +92,7 @@ class Worker {
     }
   }
 
-  void merge(i64 block) {
+  void merge(i64 block, Range /*part*/) {
     const Range tiles = enter(block);
     for (int n = 0; n < size(tiles); ++n) {
       const QueryTile tile = tile_at(tiles.begin + n);
@@ -333,12 +335,13 @@ void forward(const Call& call, const Kernels<Real>& kernels, Explanation* explan
   Arena arena(call.resources.allocate(bytes));
   const Parts<Real> parts(arena, problem, schedule);
   auto* scratch = arena.take<std::byte>(0);
-  const auto run_all = [&](i64 tasks, void (Worker<Real>::*step)(i64)) {
+  claim_fresh_pages(call, {}, schedule.workers);  // much of the parts' memory is never touched
+  const auto run_all = [&](i64 tasks, void (Worker<Real>::*step)(i64, Range)) {
     const int workers = static_cast<int>(lesser<i64>(schedule.workers, tasks));
-    TaskQueue queue(tasks, workers);
+    TaperingQueue queue(tasks, schedule.block, schedule.shares);
     on_workers(call.resources, workers, [&](int number) {
       Worker<Real> worker(call, kernels, schedule, parts, Arena(scratch + number * each.used()));
-      queue.drain(number, [&](i64 task) { (worker.*step)(task); });
+      queue.drain([&](i64 task, Range part) { (worker.*step)(task, part); });
     });
   };
   run_all(schedule.tasks(), &Worker<Real>::run);

@@ -1,34 +1,16 @@
 // How the forward pass is divided among threads, and the memory that they share.
 #pragma once
 
-#include <cmath>
-
+#include "cpu/memory.hpp"
 #include "cpu/tiling.hpp"
 #include "cpu/workspace.hpp"
 
 namespace foveal::cpu {
 
-constexpr int kMaxBlock = 4;  // tiles; what they hold fits a second-level cache
+constexpr int kMaxBlock = 8;  // tiles
 
 inline bool heads_are_interleaved(const Problem& problem) {
   return problem.kv_heads > 1 && problem.k.head_stride < problem.k.row_stride;
-}
-
-// Larger blocks convert K and V less often; smaller ones share out more evenly.
-inline int best_block(const Problem& problem, const Workload& workload) {
-  constexpr double kConversion = 0.15;  // of a tile's time
-  constexpr double kLastWait = 0.25;    // of a block's
-  if (workload.threads == 1) return clamped(workload.most_tiles, 1, kMaxBlock);
-  int best = 1;
-  double least = INFINITY;
-  for (int block = 1; block <= kMaxBlock; block *= 2) {
-    const double rounds = ceil_div<i64>(BlockNumbering(problem, block).total(), workload.threads);
-    const double time = (rounds + kLastWait) * (lesser(block, workload.most_tiles) + kConversion);
-    if (time >= least) continue;
-    least = time;
-    best = block;
-  }
-  return best;
 }
 
 struct Schedule {
@@ -36,7 +18,19 @@ struct Schedule {
     const Problem& problem = call.problem;
     const Workload workload(call);
     const i64 threads = workload.threads;
-    block = best_block(problem, workload);
+    const i64 heads = i64{problem.batch} * problem.kv_heads;
+    if (threads > 1 && !problem.packed() && workload.most_tiles > 1 && heads <= 4 * threads)
+      heads_in_step = heads;
+    // A worker at half the speed must not finish last. Under a causal mask, tiles then come in falling order
+    // of work, each with twice the mean of those that are left.
+    const bool falling =
+        heads_in_step > 1 && problem.bounds.right < problem.seq_kv && problem.bounds.left >= problem.seq_kv;
+    shares = threads == 1 ? 1 : static_cast<int>(threads) * (falling ? 4 : 2);
+    // Larger blocks convert K and V less often.
+    const std::size_t slot_bytes =
+        (problem.dim + problem.dim_v) * kPitch * greater(size_of(problem.q.type), 4);
+    block = clamped<int>(workload.most_tiles, 1, std::bit_floor<u32>(tiles_in_cache(slot_bytes, kMaxBlock)));
+    if (threads > 1) block = TaperingQueue::parts_at_once(BlockNumbering(problem, 1).total(), shares, block);
     blocks = BlockNumbering(problem, block, span);
     if (threads > 1 && block == 1) {
       // Splitting changes the rounding, which would then depend on the size of the batch.
@@ -46,9 +40,6 @@ struct Schedule {
       splits = static_cast<int>(
           clamped<i64>(ceil_div(4 * threads, greater<i64>(blocks.total(), 1)), 1, most_splits));
     }
-    const i64 heads = i64{problem.batch} * problem.kv_heads;
-    if (threads > 1 && !problem.packed() && workload.most_tiles > 1 && heads <= 4 * threads)
-      heads_in_step = heads;
     workers = static_cast<int>(lesser(threads, tasks()));
   }
   i64 tasks() const { return blocks.total() * splits; }
@@ -61,6 +52,7 @@ struct Schedule {
   int block = 1;
   int span;  // heads of K and V in a narrow member's tile
   int splits = 1;
+  int shares = 1;  // see TaperingQueue
   int workers = 0;
   i64 heads_in_step = 1;
   BlockNumbering blocks;

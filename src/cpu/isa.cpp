@@ -72,7 +72,7 @@ const InstructionSet& instruction_set(Scalar inputs) {
   static const InstructionSet model = with_unit(kPortable, "amx-model", kModelOfAmx);
   const bool for_unit = inputs == Scalar::kBF16;
   const char* wanted = std::getenv("_FOVEAL_CPU_ISA");
-  if (!wanted || !*wanted) return *sets.front();
+  if (!wanted || !*wanted) return for_unit && set_with_amx() ? *set_with_amx() : *sets.front();
   if (std::strcmp(wanted, model.name) == 0) return for_unit ? model : kPortable;
   if (std::strcmp(wanted, "amx") == 0 && set_with_amx()) return for_unit ? *set_with_amx() : *sets.front();
   std::string names;

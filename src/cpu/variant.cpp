@@ -127,6 +127,12 @@ template <class Real>
 void Variant<Real>::add_bias(const View& bias, const Member& member, const QueryTile& tile, Range keys,
                              Tile<Real> scores) {
   if (!bias) return;
+  const bool in_place = bias.type == kScalarOf<Real> && bias.column_stride == 1 && tile.heads == 1 &&
+                        !problem_.packed() && scores.keys % kernels_.lanes == 0;
+  if (in_place) {
+    auto* corner = static_cast<Real*>(member.at(bias, tile.head, tile.queries.begin, keys.begin).data);
+    return kernels_.transpose(scores.buffer(), {corner, bias.row_stride}, scores.columns, scores.keys, true);
+  }
   for (int n = 0; n < tile.heads; ++n) {
     for_each_piece(problem_, member, bias, tile.head + n, tile.queries, keys,
                    [&](const Matrix& piece, Range rows, Range columns) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstddef>
 
+#include "core/sequence.hpp"
 #include "cpu/kernels.hpp"
 #include "problem/call.hpp"
 
@@ -70,6 +72,36 @@ class TaskQueue {
   i64 tasks_;
   int workers_;
   bool fixed_;
+};
+
+// For tasks of several parts, which are cheaper together. Hands out whole tasks at first, and ever fewer
+// parts toward the end, so that workers finish together even if some are slower. None gets more than one in
+// `shares` of what is left.
+class TaperingQueue {
+ public:
+  TaperingQueue(i64 tasks, int parts, int shares) : end_(tasks * parts), parts_(parts), shares_(shares) {}
+
+  static int parts_at_once(i64 left, int shares, int most) {
+    return static_cast<int>(lesser<u64>(std::bit_floor<u64>(greater<i64>(left / shares, 1)), most));
+  }
+
+  // Calls body(task, a range of its parts).
+  template <class Body>
+  void drain(const Body& body) {
+    for (i64 at = next_.load(std::memory_order_relaxed); at < end_;) {
+      const int first = static_cast<int>(at % parts_);
+      const int rest = parts_ - first;
+      const int count = shares_ == 1 ? rest : parts_at_once(end_ - at, shares_, rest);
+      if (!next_.compare_exchange_weak(at, at + count, std::memory_order_relaxed)) continue;
+      body(at / parts_, Range{first, first + count});
+      at = next_.load(std::memory_order_relaxed);
+    }
+  }
+
+ private:
+  std::atomic<i64> next_ = 0;
+  i64 end_;
+  int parts_, shares_;
 };
 
 }  // namespace foveal::cpu

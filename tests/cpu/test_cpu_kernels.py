@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,12 @@ def test_the_widest_instruction_set_is_chosen(monkeypatch):
     monkeypatch.delenv("_FOVEAL_CPU_ISA", raising=False)
     expected = {"AVX512": "cpu-avx512", "AVX2": "cpu-avx2"}.get(torch.backends.cpu.get_cpu_capability())
     assert foveal.explain(*CPU.qkv(seq_q=1)).family == (expected or "cpu-portable")
+
+
+def test_bfloat16_goes_to_amx_where_there_is_one(monkeypatch):
+    choose("amx", monkeypatch)
+    monkeypatch.delenv("_FOVEAL_CPU_ISA")
+    assert family_for(torch.bfloat16) == "cpu-amx"
 
 
 def test_an_unknown_instruction_set_raises(monkeypatch):
@@ -205,6 +212,45 @@ def test_nothing_to_compute_gives_zero_gradients(many_threads, empty):
     sizes = {"batch": 2, "heads": 2, "seq_q": 5, "seq_kv": 5} | {empty: 0}
     results = run(*CPU.qkv(**sizes, kv_heads=2), bias=torch.ones(1, 1, 1, 1))
     assert not any(results[name].any() for name in ("out", "q", "k", "v", "bias"))
+
+
+def test_each_of_torchs_threads_gets_a_workspace(many_threads):
+    def workspace(threads):
+        torch.set_num_threads(threads)
+        return foveal.explain(*CPU.qkv(60, 64)).workspace_bytes
+
+    assert [workspace(threads) / workspace(1) for threads in (2, 3, 5)] == [2, 3, 5]
+
+
+def test_other_python_threads_run_during_a_call(monkeypatch):
+    computing, seen, over = [], threading.Event(), threading.Event()
+    core_run = foveal._core.run
+
+    def allocate(size, device):
+        workspace = torch.empty(size, dtype=torch.uint8)
+        computing.append(True)  # nothing but the kernels comes after this
+        return workspace
+
+    def run_and_note(*arguments):
+        core_run(*arguments)
+        computing.clear()
+
+    def watch():
+        while not over.wait(0.001):
+            if computing:
+                seen.set()
+
+    monkeypatch.setattr(foveal._core, "run", run_and_note)
+    foveal._core.set_workspace_allocator(allocate)
+    qkv, interval, watcher = CPU.qkv(1, 1000), sys.getswitchinterval(), threading.Thread(target=watch)
+    sys.setswitchinterval(1000)  # the watcher then runs only while the lock is given up
+    watcher.start()
+    try:
+        assert any(foveal.attention(*qkv) is not None and seen.is_set() for _ in range(200))
+    finally:
+        sys.setswitchinterval(interval)
+        over.set()
+        watcher.join()
 
 
 def test_workspace_is_linear_in_the_length(many_threads):

@@ -95,11 +95,23 @@ template <class Real, class Stored>
   return load_as_many<Real>(lanes);
 }
 
+// One head's rows lie too far apart for the CPU to foresee. This asks for the first few, and returns the
+// rest.
+FOVEAL_SIMD Upcoming start_fetching(const Matrix& matrix, int rows, int columns) {
+  constexpr int kRowsAhead = 16;
+  Upcoming upcoming =
+      rows > 1 && matrix.row_stride >= 2 * i64{columns} ? Upcoming::of(matrix, rows, columns) : Upcoming{};
+  prefetch(upcoming, kRowsAhead);
+  return upcoming;
+}
+
 template <class Real, class T>
 void read_as(Buffer<Real> to, Matrix from, int rows, int columns, Real scale) {
   using Stored = typename Format<Real, T>::Stored;
   const int whole = from.column_stride == 1 ? columns / kLanes<Real> * kLanes<Real> : 0;
+  Upcoming later = start_fetching(from, rows, columns);
   for (int row = 0; row < rows; ++row) {
+    prefetch(later, 1);
     const Stored* source = static_cast<const Stored*>(from.data) + row * from.row_stride;
     Real* target = to.data + row * to.pitch;
     int at = 0;
@@ -118,7 +130,9 @@ template <class Real, class T>
 void write_as(Matrix to, Buffer<Real> from, int rows, int columns, Real scale, bool add) {
   using Stored = typename Format<Real, T>::Stored;
   const int whole = to.column_stride == 1 ? columns / kLanes<Real> * kLanes<Real> : 0;
+  Upcoming later = start_fetching(to, rows, columns);
   for (int row = 0; row < rows; ++row) {
+    prefetch(later, 1);
     Stored* target = static_cast<Stored*>(to.data) + row * to.row_stride;
     const Real* source = from.data + row * from.pitch;
     int at = 0;

@@ -37,10 +37,34 @@ FOVEAL_SIMD Vector<Real> exp2_series(Vector<Real> x, double coefficient = 0.6931
   }
 }
 
+#if FOVEAL_X86 == 512
+// AVX-512 takes a fraction, and scales by a power of two, in one instruction each.
+FOVEAL_SIMD Vector<float> exponential(Vector<float> x) {
+  // A minimax fit on [0, 1], with a relative error of 1e-7.
+  constexpr float kFit[] = {1.86713121e-03F, 9.01702791e-03F, 5.57999164e-02F,
+                            2.40164444e-01F, 6.93151295e-01F, 1};
+  const Vector<float> exponent = x * 1.44269504F;
+  const Vector<float> fraction =
+      _mm512_maskz_reduce_ps(0xFFFF, exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Vector<float> series = splat(kFit[0]);
+  FOVEAL_UNROLL
+  for (int term = 1; term < 6; ++term) series = fma(series, fraction, splat(kFit[term]));
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(kLeastExponent<float>), _CMP_NLT_UQ), series,
+                                exponent);
+}
+#endif
+
 // In place, for x < 88. exp(0) is exactly 1. One result is a chain of a dozen dependent instructions, so
 // several are computed in step.
 template <class Real, int Count>
 FOVEAL_SIMD void exponentials(Vector<Real> (&x)[Count]) {
+#if FOVEAL_X86 == 512
+  if constexpr (kSame<Real, float>) {
+    FOVEAL_UNROLL
+    for (int n = 0; n < Count; ++n) x[n] = exponential(x[n]);
+    return;
+  }
+#endif
   Reduced<Real> reduced[Count];
   Vector<Real> series[Count];
   FOVEAL_UNROLL

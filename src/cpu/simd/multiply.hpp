@@ -56,15 +56,6 @@ template <class Real, int Rows, int Vectors>
   }
 }
 
-// Asks for the first `rows` of `upcoming`, and takes them off it.
-FOVEAL_SIMD void prefetch(Upcoming& upcoming, int rows) {
-  for (; rows > 0 && upcoming.rows > 0; --rows) {
-    for (i64 at = 0; at < upcoming.bytes; at += 64) __builtin_prefetch(upcoming.data + at, 0, 2);
-    __builtin_prefetch(upcoming.data + upcoming.bytes - 1, 0, 2);
-    if (--upcoming.rows > 0) upcoming.data += upcoming.stride;
-  }
-}
-
 // Spreads a product's upcoming rows over its blocks.
 struct Prefetcher {
   FOVEAL_SIMD void step() {

@@ -47,6 +47,15 @@ FOVEAL_SIMD To reinterpret(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+// Asks for the first `rows` of `upcoming`, and takes them off it.
+FOVEAL_SIMD void prefetch(Upcoming& upcoming, int rows) {
+  for (; rows > 0 && upcoming.rows > 0; --rows) {
+    for (i64 at = 0; at < upcoming.bytes; at += 64) __builtin_prefetch(upcoming.data + at, 0, 2);
+    __builtin_prefetch(upcoming.data + upcoming.bytes - 1, 0, 2);
+    if (--upcoming.rows > 0) upcoming.data += upcoming.stride;
+  }
+}
+
 // a * b + c
 template <class V>
 FOVEAL_SIMD V fma(V a, V b, V c) {
