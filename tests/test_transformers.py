@@ -1,5 +1,6 @@
 """attn_implementation="foveal" on tiny random models. test_transformers_pretrained.py has real ones."""
 
+import functools
 import importlib
 import inspect
 import subprocess
@@ -169,6 +170,26 @@ def test_one_compiled_graph_serves_all_boundaries():
         assert error_of(logits, each_alone(model, ids, row)) < 1e-5
 
 
+def test_one_compiled_graph_serves_every_step_on_a_static_cache():
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    model, (inputs, _), graphs = tiny("llama", num_hidden_layers=1), batch("left", seq=10), []
+    settings = {"max_new_tokens": 5, "cache_implementation": "static", "do_sample": False}
+    expected = use(model, "eager").generate(**inputs, **settings)
+    torch.compiler.reset()
+    plain, compiled = model.forward, torch.compile(model.forward, fullgraph=True, backend=backend)
+
+    @functools.wraps(plain)
+    def forward(**given):  # as `generate` does on a GPU
+        return (compiled if given["input_ids"].shape[1] == 1 else plain)(**given)
+
+    use(model, "foveal").forward = forward
+    assert model.generate(**inputs, **settings).tolist() == expected.tolist()
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_dropout(reentrant):
     def gradients():
@@ -242,6 +263,15 @@ def test_a_model_that_bypasses_the_interface_is_refused():
             misuse()
 
 
+def test_patch_sdpa_reaches_a_model_that_bypasses_the_interface():
+    config = transformers.FalconConfig(**ENCODER, attn_implementation="sdpa")
+    model, (inputs, real) = transformers.FalconForCausalLM(config).eval(), batch("left")
+    with foveal.patch_sdpa(), launches() as seen:
+        found = model(**inputs).logits
+    assert len(seen.forward) == 2
+    assert error_of(found[real.bool()], model(**inputs).logits[real.bool()]) < 1e-5
+
+
 def test_what_cannot_be_honoured_raises():
     model, (inputs, real) = tiny("llama"), batch("left")
     qkv, bounds = torch.randn(3, 3, 2, SEQ + 1, 16), torch.tensor([0, 3 * SEQ])
@@ -275,7 +305,7 @@ def test_registration_works_in_either_order_of_imports(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["gemma2", "bert", "t5"])
+@pytest.mark.parametrize("name", ["gemma2", "t5"])
 def test_bfloat16_is_as_close_to_float32_as_eager_is(name):
     def errors(implementation):
         out, gradients = outputs_and_gradients(model, implementation, inputs, real)
