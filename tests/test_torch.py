@@ -103,6 +103,20 @@ def test_compile_on_each_device(backend):
     assert_close(results(compiled, q, k, v), results(function, q, k, v), rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.gpu
+def test_inductor_and_its_cuda_graphs():
+    def function(qkv, documents):
+        mask = lambda b, h, i, j: documents[i] == documents[j]
+        return foveal.attention(*(qkv * 2).unbind(2), mask=mask, causal=True).relu()
+
+    compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
+    for size in (40, 70, 100, 130):  # the graph is recorded in the second call, and replayed after
+        qkv = torch.randn(2, 150, 3, 2, 64, dtype=torch.float16, device="cuda", requires_grad=True)
+        tensors = qkv, torch.arange(150, device="cuda") // size
+        assert_close(results(compiled, *tensors), results(function, *tensors), rtol=2e-3, atol=2e-2)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
 def test_compiled_dropout_draws_a_seed_in_each_call():
     q, k, v, _ = leaves()
     compiled = torch.compile(

@@ -96,6 +96,19 @@ def test_a_packed_gradient_on_each_device(backend, dim):
     assert_close(qkv.grad, torch.stack([expected[name] for name in "qkv"], 2))
 
 
+@pytest.mark.gpu
+def test_a_packed_call_under_inductor():
+    def function(qkv, cu_seqlens):
+        return fa.flash_attn_varlen_qkvpacked_func(qkv * 2, cu_seqlens, 200, causal=True).relu()
+
+    qkv = torch.randn(300, 3, 2, 64, dtype=torch.float16, device="cuda", requires_grad=True)
+    tensors = qkv, bounds(0, 100, 300).cuda()
+    with passes() as seen:
+        out = torch.compile(function, fullgraph=True)(*tensors)
+        assert_agree(out, function(*tensors), [qkv], rtol=2e-3, atol=2e-2)
+    assert {dk - dq for _, (dq, dk, _) in seen[2:]} == {2 * 64 * 2}
+
+
 def test_packed_calls_work_with_the_rest_of_torch():
     (shape,), call, parts = PACKED["qkv"]
     (qkv,) = leaves(shape)

@@ -116,6 +116,14 @@ def _rotary_positions(
     }
 
 
+def _pages_of(rows: Tensor, page_table: Tensor | None) -> Tensor:
+    """Without a table, each row of the cache is one page. A row that does not exist gets no page."""
+    if page_table is None:
+        return rows
+    existing = rows.clamp(0, len(page_table) - 1)
+    return page_table[existing[:, 0]].where(rows == existing, -1)
+
+
 def with_cache(
     q: Tensor,
     k_cache: Tensor,
@@ -146,10 +154,10 @@ def with_cache(
     elif isinstance(cache_seqlens, Tensor):
         check_per_sequence(batch, cache_seqlens=cache_seqlens)
     if cache_batch_idx is not None:
-        page_table = cache_batch_idx[:, None] if page_table is None else page_table[cache_batch_idx]
+        page_table = _pages_of(cache_batch_idx[:, None], page_table)
     if arguments.get("rotary_cos") is not None:
         arguments = arguments | _rotary_positions(q, cache_seqlens, rotary_seqlens, arguments, batch)
-    with torch.no_grad(), keeping_dtypes(q):
+    with keeping_dtypes(q):
         result = attention_with_cache(
             q, k_cache, v_cache, cache_seqlens, page_table=page_table, **arguments, return_lse=with_lse
         )

@@ -113,20 +113,6 @@ def with_cache(*given: Any) -> tuple[Tensor, Any]:
     return out, None if lse is None else _marked(lse)
 
 
-class _Undifferentiable(torch.autograd.Function):
-    """Makes the backward pass raise, where leaving the graph would lose gradients in silence."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError(
-            "block_table is given, and a paged cache has no gradients; pass packed keys."
-        )
-
-
 def paged(
     qkv: Sequence[Tensor],
     arguments: Arguments,
@@ -141,7 +127,4 @@ def paged(
         raise NotImplementedError("dropout_p is not 0, but a call with block_table has no dropout.")
     cu_seqlens_k = arguments.pop("cu_seqlens_kv")
     lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
-    out, lse = with_cache(*qkv, lengths, None, block_table, arguments | {"kv_starts": leftpad_k}, with_lse)
-    if torch.is_grad_enabled() and any(x.requires_grad for x in qkv):
-        out = _Undifferentiable.apply(out, *qkv)
-    return out, lse
+    return with_cache(*qkv, lengths, None, block_table, arguments | {"kv_starts": leftpad_k}, with_lse)
