@@ -19,3 +19,11 @@ def test_training_follows_the_plain_formula(backend, monkeypatch, capsys):
     # The GPU trains in bfloat16, where the two runs round differently.
     assert ours == pytest.approx(plain, abs=0.05 if backend.name == "cuda" else 0.001)
     assert ours[-1] < ours[0] / 4
+
+
+@pytest.mark.pretrained
+def test_generating_through_a_paged_cache_gives_the_stock_tokens(backend, monkeypatch, capsys):
+    backend.only_on("cpu", "cuda")
+    monkeypatch.setattr(sys, "argv", ["generate_paged.py", "--device", backend.device])
+    runpy.run_path(str(EXAMPLES / "generate_paged.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("--> the same as the stock model's tokens") == 3

@@ -64,6 +64,13 @@ def test_conversions_round_to_nearest_even(run):
     assert_same(per_thread(run, "kConvert", data, torch.float32)[:, :6], expected)
 
 
+def test_every_float8_widens_exactly(run):
+    data = torch.zeros(128, 32, dtype=torch.uint8)
+    data[:, 12:16] = torch.arange(512).view(128, 4) % 256
+    expected = data[:, 12:16].view(torch.float8_e4m3fn).half()
+    assert_same(per_thread(run, "kConvert", data, torch.float16)[:, 12:], expected)
+
+
 def test_exchange(run):
     data = random_words()
     value, warp = data[:, 0].long() % 2**32, THREADS // 32

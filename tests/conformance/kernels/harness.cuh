@@ -1,4 +1,5 @@
 // Precedes each kernel of this folder. A kernel holds many cases, so that there are few to compile.
+#include "ptx/float8.cuh"
 #include "ptx/math.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/memory.cuh"

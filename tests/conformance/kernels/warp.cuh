@@ -40,6 +40,7 @@ FOVEAL_KERNEL(conformance_warp, Params, 128, 1) {
     const u32 brain = ptx::pack<bf16>(x, y);
     put(ptx::unpack<f16>(half).x, ptx::unpack<f16>(half).y, ptx::unpack<bf16>(brain).x,
         ptx::unpack<bf16>(brain).y, ptx::unpack<f16>(in[2]).x, ptx::unpack<bf16>(in[2]).y);
+    put(ptx::widen_e4m3(in[3]).x, ptx::widen_e4m3(in[3]).y);
   } else if (params.which == kExchange) {
     put(ptx::shuffle(in[0], thread * 3 + 1));
     put(ptx::shuffle_xor(in[0], 5));

@@ -1,0 +1,213 @@
+"""attention_with_cache with bad input, under the compiler and in graphs."""
+
+import math
+
+import pytest
+import torch
+
+import foveal
+from cache_cases import FLOAT8, Served, bits, rotary_tables
+from support import Backend
+
+CPU = Backend("cpu")
+
+
+def zeros(*shape, dtype=torch.float16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def call(**changes):
+    cache = {"k_cache": zeros(2, 10, 2, 8), "v_cache": zeros(2, 10, 2, 8), "cache_lens": CPU.ints([3, 4])}
+    return foveal.attention_with_cache(**{"q": zeros(2, 1, 4, 8)} | cache | changes)
+
+
+NEW = {"new_k": zeros(2, 1, 2, 8), "new_v": zeros(2, 1, 2, 8)}
+ROTARY = {"rotary_cos": zeros(10, 4), "rotary_sin": zeros(10, 4)}
+QUANTISED = {"k_cache": zeros(2, 10, 2, 8, dtype=FLOAT8), "v_cache": zeros(2, 10, 2, 8, dtype=FLOAT8)}
+PACKED = {"q": zeros(3, 4, 8), "cu_seqlens_q": CPU.ints([0, 1, 3])}
+MISTAKES = [
+    ({"q": zeros(2, 4, 8)}, ValueError, r"q is \[2, 4, 8\].*q\[:, None\]"),
+    ({"q": zeros(8)}, ValueError, r"q is \[8\]"),
+    ({"q": zeros(2, 1, 3, 8)}, ValueError, "2 heads, which does not divide q's 3"),
+    ({"q": zeros(2, 1, 4, 8, dtype=FLOAT8)}, TypeError, "q is float8_e4m3fn"),
+    ({"k_cache": None}, TypeError, "k_cache is a NoneType"),
+    ({"k_cache": zeros(2, 10, 2, 8, dtype=torch.float32)}, TypeError, "k_cache is float32"),
+    ({"v_cache": zeros(2, 10, 2, 8, dtype=FLOAT8)}, TypeError, "v_cache is float8_e4m3fn"),
+    ({"k_cache": zeros(10, 2, 8)}, ValueError, r"k_cache is \[10, 2, 8\]"),
+    ({"v_cache": zeros(2, 9, 2, 8)}, ValueError, r"v_cache is \[2, 9, 2, 8\]"),
+    ({"k_cache": zeros(2, 10, 2, 16)}, ValueError, "k_cache has the head size 16"),
+    ({"k_cache": zeros(1, 10, 2, 8), "v_cache": zeros(1, 10, 2, 8)}, ValueError, "must hold 2 sequences"),
+    ({"cache_lens": [3, 4]}, TypeError, "cache_lens is"),
+    ({"cache_lens": None}, TypeError, "cache_lens is None"),
+    ({"cache_lens": 11}, ValueError, "cache_lens is 11; it must be from 0 to 10"),
+    ({"cache_lens": zeros(2)}, TypeError, "cache_lens is float16"),
+    ({"cache_lens": CPU.ints([3])}, ValueError, r"cache_lens is \[1\]; it must be \[2\]"),
+    ({"cache_lens": 10, **NEW}, ValueError, "room for 10 keys"),
+    ({"page_table": [[0], [1]]}, TypeError, "page_table is a list"),
+    ({"page_table": CPU.ints([0, 1])}, ValueError, r"page_table is \[2\]"),
+    ({"page_table": CPU.ints([[0]])}, ValueError, "a row for each of 2 sequences"),
+    ({"new_k": NEW["new_k"]}, ValueError, "new_k is given without new_v"),
+    (NEW | {"new_v": zeros(2, 2, 2, 8)}, ValueError, r"new_v is \[2, 2, 2, 8\]; it must be \[2, 1, 2, 8\]"),
+    (NEW | {"new_k": zeros(2, 1, 2, 8, dtype=torch.bfloat16)}, TypeError, "new_k is bfloat16"),
+    (NEW | {"k_cache": zeros(1, 10, 2, 8).expand(2, -1, -1, -1)}, ValueError, "share memory"),
+    (NEW | {"k_cache": torch._neg_view(zeros(2, 10, 2, 8))}, ValueError, "lazily negated"),
+    ({"cu_seqlens_new": CPU.ints([0, 1, 2])}, ValueError, "cu_seqlens_new is given without"),
+    (PACKED | {"new_k": zeros(2, 2, 8), "new_v": zeros(2, 2, 8)}, ValueError, "cu_seqlens_new is needed"),
+    ({"rotary_cos": zeros(10, 4)}, ValueError, "rotary_cos is given without rotary_sin"),
+    ({"rotary_cos": zeros(10, 8), "rotary_sin": zeros(10, 8)}, ValueError, "pass one half"),
+    (ROTARY | {"rotary_sin": zeros(9, 4)}, ValueError, r"rotary_sin is \[9, 4\]"),
+    (ROTARY | {"rotary_interleaved": 1}, TypeError, "rotary_interleaved is 1"),
+    (ROTARY | {"q_positions": CPU.ints([1, 2])}, ValueError, r"q_positions is \[2\]; it must be \[2, 1\]"),
+    ({"q_positions": CPU.ints([[1], [2]])}, ValueError, "q_positions is given without rotary_cos"),
+    ({"k_scale": 2.0}, ValueError, "only a float8_e4m3fn cache has scales"),
+    (QUANTISED | {"v_scale": 0.0}, ValueError, "v_scale is 0; it must be positive"),
+    (QUANTISED | {"k_scale": zeros(4)}, ValueError, r"k_scale is \[4\]"),
+    ({"causal": "top_left"}, ValueError, "pass causal=True"),
+    ({"bias": zeros(1, 1, 1, 5)}, ValueError, r"bias is \[1, 1, 1, 5\]; it must be \[2, 4, 1, 10\]"),
+]
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), MISTAKES, ids=range(len(MISTAKES)))
+def test_a_mistake_is_named(changes, error, message):
+    with pytest.raises(error, match=message):
+        call(**changes)
+
+
+def test_values_out_of_range_raise_on_the_cpu_or_when_checked(backend, monkeypatch):
+    if backend.name != "cpu":
+        monkeypatch.setenv("FOVEAL_CHECK", "1")
+    served = Served(backend, [20, 5], [1, 2], [1, 2], page_size=8)
+    table = served.arguments["page_table"].clone()
+    table[0, 2] = 99
+    before = served.k_cache.clone()
+    for lens, arguments, message in (
+        ([20, -1], {}, r"cache_lens\[1\] is -1"),
+        ([20, 31], {}, r"cache_lens\[1\] is 31 and new_k adds 2, but a sequence has room for 32"),
+        ([20, 5], {"page_table": table}, r"page_table\[0, 2\] is 99"),
+        ([20, 5], {"kv_starts": backend.ints([0, 33])}, r"kv_starts\[1\] is 33"),
+        ([20, 5], {"cu_seqlens_q": backend.ints([0, 2, 1])}, r"cu_seqlens_q\[2\] is 1"),
+        ([20, 5], rotary_tables(backend, 20, 4), "query 0 of sequence 0 is at position 20"),
+        ([20, 5], {"mask": backend.coins(1, 1, 2, 20)}, "must cover the longest sequence"),
+    ):
+        served.cache_lens = backend.ints(lens)
+        with pytest.raises(ValueError, match=message):
+            served.run(**arguments)
+    assert torch.equal(bits(served.k_cache), bits(before))
+
+
+def test_lookups_are_checked_at_positions_in_the_whole_sequence(monkeypatch):
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    served, table = Served(CPU, [20, 5], 2, 2), torch.zeros(22)
+    served.check(score_mod=lambda score, b, h, i, j: score + table[i])
+    with pytest.raises(ValueError, match="22"):
+        served.run(score_mod=lambda score, b, h, i, j: score + table[i + 1])
+
+
+def test_pages_that_no_query_sees_may_have_any_number(backend):
+    served = Served(backend, [100, 5], added=1, page_size=16)
+    table = served.arguments["page_table"].clone()
+    table[0, :5], table[1, 1:] = -1, 2**30
+    served.check(page_table=table, window=(20, 0))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_bad_lengths_and_pages_touch_nothing_that_is_not_theirs(backend, dtype):
+    backend.only_on("cuda", "emulator")
+    served = Served(backend, [30, 30, 30, 30, 30, 30, 9], 1, 2, page_size=16, spare=0, dtype=dtype)
+    before = served.k_cache.clone(), served.v_cache.clone()
+    expected, _ = served.check()
+    for cache, old in zip((served.k_cache, served.v_cache), before, strict=True):
+        old[served.slots(6, 9, 11)] = cache[served.slots(6, 9, 11)]
+        cache.copy_(old)[served.slots(6, 9, 11)] = math.nan
+    served.cache_lens = backend.ints([31, 32, -1, 2**31 - 1, 30, 30, 9])
+    served.arguments["page_table"][4:6, 1] = backend.ints([-1, len(served.k_cache)])
+    out = served.run()
+    assert torch.equal(bits(served.k_cache), bits(before[0]))
+    assert torch.equal(bits(served.v_cache), bits(before[1]))
+    torch.testing.assert_close(out[6], expected[6], rtol=2e-3, atol=2e-3)
+    assert not out[2].any()
+
+
+@pytest.mark.parametrize("capability", [75, 80, 89])
+def test_earlier_gpus(backend, capability):
+    backend.only_on("emulator")
+    import emulator
+
+    with emulator.installed(capability=capability):
+        served = Served(backend, [300, 3], added=1, page_size=16, dtype=torch.bfloat16, stored=FLOAT8, dim=128)
+        assert served.explain().family == ("simt" if capability < 80 else "decode")
+        bits(served.v_cache)[served.slots(1, 0, 2)] = torch.arange(256).clamp(max=254).byte().view(2, 1, 128) & 0xFE
+        served.check(k_scale=0.5, v_scale=2.0)
+        bits(served.v_cache)[served.slots(1, 0, 1)] = 0xFF
+        assert served.run()[1].isnan().all()
+        Served(backend, [130], 20, 20, page_size=16, dim=256).check(causal=True)
+
+
+def test_explain_names_the_kernels_and_any_slow_path(backend):
+    found = Served(backend, [1000, 1000], added=1, page_size=16).explain(window=(99, 0))
+    assert "prepare" in found.kernels[0]
+    assert 0.8 < found.tiles_skipped < 0.9
+    odd = Served(backend, [10], page_size=16, dim=20).explain()
+    if backend.name == "cpu":
+        assert "gathered" in odd.notes[0]
+    else:
+        assert (found.family, found.notes) == ("decode", ())
+        assert "multiples of 16 bytes" in odd.notes[0]
+
+
+def test_a_backward_pass_raises_and_the_cache_is_known_to_change():
+    served = Served(CPU, [20, 5], added=1, dtype=torch.float32)
+    version = served.k_cache._version
+    served.q.requires_grad_()
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        served.run().sum().backward()
+    assert served.k_cache._version > version
+    with torch.no_grad():
+        assert not served.run().requires_grad
+
+
+def test_autocast_converts_all_but_the_cache():
+    served = Served(CPU, [20, 5], added=1, dtype=torch.bfloat16)
+    caches = served.k_cache.clone(), served.v_cache.clone()
+    expected = served.run()
+    with torch.autocast("cpu"):
+        wide = {name: x.float() for name, x in served.arguments.items()}
+        assert torch.equal(foveal.attention_with_cache(served.q.float(), *caches, served.cache_lens, **wide), expected)
+    assert torch.equal(bits(caches[0]), bits(served.k_cache))
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_compiled_steps_share_one_graph(backend, appends):
+    backend.only_on("cpu", "cuda")
+    torch.compiler.reset()
+
+    def step(q, k_cache, v_cache, lens, arguments):
+        out, lse = foveal.attention_with_cache(
+            q, k_cache, v_cache, lens, **arguments, mask=lambda b, h, i, j: i - j < 9, return_lse=True
+        )
+        return out * 2, lse
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="inductor" if backend.name == "cuda" else "aot_eager")
+    for lens in ([20, 5, 33], [70, 1, 2, 40, 9]):
+        served = Served(backend, lens, added=int(appends), page_size=16)
+        caches = served.k_cache.clone(), served.v_cache.clone()
+        expected = step(served.q, *caches, served.cache_lens, served.arguments)
+        with torch.compiler.set_stance("default" if len(lens) == 3 else "fail_on_recompile"):
+            found = compiled(served.q, served.k_cache, served.v_cache, served.cache_lens, served.arguments)
+        assert all(map(torch.equal, found, expected))
+        assert torch.equal(bits(served.k_cache), bits(caches[0]))
+
+
+@pytest.mark.gpu
+def test_one_captured_graph_serves_as_the_lengths_grow():
+    gpu = Backend("cuda")
+    served = Served(gpu, [3000, 700, 2000], added=1, page_size=16)
+    served.cache_lens.zero_()
+    tables, graph = rotary_tables(gpu, 3001, 32), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = served.run(**tables)
+    for served.lens in ([0, 1, 2], [900, 700, 15], [3000, 16, 2000]):
+        served.cache_lens.copy_(gpu.ints(served.lens))
+        graph.replay()
+        assert torch.equal(out, served.check(**tables)[0])
