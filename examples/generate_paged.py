@@ -44,7 +44,9 @@ class Server:
         self.free_pages = list(range(pages))
         positions = torch.arange(pages * PAGE_SIZE, device=model.device)
         # The model gives each angle twice.
-        self.cos, self.sin = (x[0].chunk(2, -1)[0] for x in model.model.rotary_emb(self.caches, positions[None]))
+        self.cos, self.sin = (
+            x[0].chunk(2, -1)[0] for x in model.model.rotary_emb(self.caches, positions[None])
+        )
 
     def ints(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.model.device)
@@ -111,10 +113,16 @@ def main() -> None:
     for prompt, request in zip(prompts, requests, strict=True):
         ids = torch.tensor([prompt], device=model.device)
         stock = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=arguments.tokens, do_sample=False, eos_token_id=None
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=arguments.tokens,
+            do_sample=False,
+            eos_token_id=None,
         )
         print(tokenizer.decode(request.tokens))
-        print(f"--> {'the same as' if stock[0].tolist() == request.tokens else 'NOT'} the stock model's tokens\n")
+        print(
+            f"--> {'the same as' if stock[0].tolist() == request.tokens else 'NOT'} the stock model's tokens\n"
+        )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ FLOAT8 = torch.float8_e4m3fn
 
 def rotary_tables(backend, positions, pairs, dtype=torch.float32):
     angles = torch.rand(positions, pairs, dtype=torch.float64) * 2 * math.pi
-    return {"rotary_cos": angles.cos().to(backend.device, dtype), "rotary_sin": angles.sin().to(backend.device, dtype)}
+    return {
+        "rotary_cos": angles.cos().to(backend.device, dtype),
+        "rotary_sin": angles.sin().to(backend.device, dtype),
+    }
 
 
 def rotated(rows, positions, arguments):
@@ -59,7 +62,9 @@ class Served:
     def __post_init__(self):
         backend, batch = self.backend, len(self.lens)
         self.packed = isinstance(self.queries, list)
-        self.q_counts, self.new_counts = (n if isinstance(n, list) else [n] * batch for n in (self.queries, self.added))
+        self.q_counts, self.new_counts = (
+            n if isinstance(n, list) else [n] * batch for n in (self.queries, self.added)
+        )
         capacity = max(map(sum, zip(self.lens, self.new_counts, strict=True)), default=0) + self.spare
         size = self.page_size or capacity
         width = math.ceil(capacity / size) if self.page_size else 1
@@ -74,7 +79,9 @@ class Served:
             return backend.randn(*shape, heads, dim, dtype=self.dtype)
 
         def cache(dim):
-            values = torch.full((pages, size, self.kv_heads, dim), math.nan, dtype=self.dtype, device=backend.device)
+            values = torch.full(
+                (pages, size, self.kv_heads, dim), math.nan, dtype=self.dtype, device=backend.device
+            )
             for b, length in enumerate(self.lens):
                 values[self.slots(b, 0, length)] = backend.randn(length, self.kv_heads, dim, dtype=self.dtype)
             return values.to(self.stored or self.dtype)
@@ -88,7 +95,9 @@ class Served:
         if self.packed:
             self.arguments["cu_seqlens_q"] = backend.ints([0, *accumulate(self.q_counts)], self.integers)
             if self.added and self.added != self.queries:
-                self.arguments["cu_seqlens_new"] = backend.ints([0, *accumulate(self.new_counts)], self.integers)
+                self.arguments["cu_seqlens_new"] = backend.ints(
+                    [0, *accumulate(self.new_counts)], self.integers
+                )
 
     def slots(self, b, first, end):
         keys = torch.arange(first, end, device=self.backend.device)
@@ -122,13 +131,19 @@ class Served:
                 slots = self.slots(b, length, length + self.new_counts[b])
                 exact = self.rows_of(arguments[f"new_{name}"], b, self.new_counts).double()
                 if name == "k":
-                    exact = rotated(exact, self._positions(arguments, "k_positions", b, self.new_counts, length), arguments)
+                    exact = rotated(
+                        exact,
+                        self._positions(arguments, "k_positions", b, self.new_counts, length),
+                        arguments,
+                    )
                 limits = torch.finfo(cache.dtype)
                 exact = (exact / self._scale(arguments, f"{name}_scale", b)).clamp(limits.min, limits.max)
                 stored = bits(cache)[slots]
                 slack = 1e-14 if self.dtype == torch.float64 else 2e-6  # of the rotation's own arithmetic
                 allowed = limits.eps / 2 * exact.abs().clamp(min=limits.tiny) + slack * (1 + exact.abs())
-                assert ((stored.view(cache.dtype).double() - exact).abs() <= allowed).all(), f"new_{name}[{b}]"
+                assert ((stored.view(cache.dtype).double() - exact).abs() <= allowed).all(), (
+                    f"new_{name}[{b}]"
+                )
                 bits(old)[slots] = stored
             assert torch.equal(bits(old), bits(cache)), f"{name}_cache changed in other slots"
 
@@ -142,7 +157,9 @@ class Served:
             bits(cache)[self.slots(b, 0, total)].view(cache.dtype).double() * self._scale(arguments, name, b)
             for cache, name in ((self.k_cache, "k_scale"), (self.v_cache, "v_scale"))
         )
-        own = {name: arguments[name] for name in ("scale", "causal", "window", "softcap") if name in arguments}
+        own = {
+            name: arguments[name] for name in ("scale", "causal", "window", "softcap") if name in arguments
+        }
 
         def cut(tensor):
             tensor = tensor[None, None] if tensor.dim() == 2 else tensor
@@ -182,5 +199,7 @@ class Served:
         exact, plain = ([self._formula(b, arguments, wide) for b in sequences] for wide in (True, False))
         for n, (name, ours) in enumerate((("out", out), ("lse", lse.mT))):
             ours = torch.cat([self.rows_of(ours, b, self.q_counts) for b in sequences])
-            assert_accurate(name, ours, *(torch.cat([x[n] for x in each]) for each in (plain, exact)), self.dtype)
+            assert_accurate(
+                name, ours, *(torch.cat([x[n] for x in each]) for each in (plain, exact)), self.dtype
+            )
         return out, lse

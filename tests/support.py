@@ -226,7 +226,9 @@ def poisoned():
     core_run_with_cache = foveal._core.run_with_cache
 
     def run_with_cache_poisoned(options, tensors, cache, *results):
-        core_run_with_cache(options, tensors, cache, *(x if x is None else x.fill_(math.nan) for x in results))
+        core_run_with_cache(
+            options, tensors, cache, *(x if x is None else x.fill_(math.nan) for x in results)
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(foveal._core, "run_with_cache", run_with_cache_poisoned)

@@ -87,7 +87,9 @@ def test_dtypes(backend, dtype):
     served.check(causal=True, **rotary_tables(backend, 320, 16, dtype))
 
 
-@pytest.mark.parametrize(("dim", "dim_v"), [(8, 40), (31, 5), (96, 96), (128, 128), (192, 128), (256, 256), (576, 512)])
+@pytest.mark.parametrize(
+    ("dim", "dim_v"), [(8, 40), (31, 5), (96, 96), (128, 128), (192, 128), (256, 256), (576, 512)]
+)
 def test_head_sizes(backend, dim, dim_v):
     Served(backend, [130, 3], added=1, page_size=16, dim=dim, dim_v=dim_v).check()
 
@@ -96,7 +98,9 @@ def test_heads_first_layout_and_strided_tensors(backend):
     served = Served(backend, [130, 3], 2, 2, page_size=16)
     caches = [cache.transpose(1, 2).contiguous() for cache in (served.k_cache, served.v_cache)]
     expected, _ = served.check(causal=True)
-    turned = {name: x.transpose(1, 2) if name.startswith("new") else x for name, x in served.arguments.items()}
+    turned = {
+        name: x.transpose(1, 2) if name.startswith("new") else x for name, x in served.arguments.items()
+    }
     q = torch.stack([served.q, served.q], -1)[..., 0].transpose(1, 2)
     out = foveal.attention_with_cache(q, *caches, served.cache_lens, layout="bhsd", causal=True, **turned)
     assert torch.equal(out.transpose(1, 2), expected)
@@ -116,7 +120,10 @@ def test_rotary(backend, interleaved):
 
 def test_rotary_at_given_positions(backend):
     tables = rotary_tables(backend, 50, 32)
-    positions = {"q_positions": backend.ints([[7], [49]]), "k_positions": backend.ints([[3, 3], [0, 9]], torch.int64)}
+    positions = {
+        "q_positions": backend.ints([[7], [49]]),
+        "k_positions": backend.ints([[3, 3], [0, 9]], torch.int64),
+    }
     Served(backend, [100, 4], 3, 2, page_size=16).check(**tables, **positions)
     positions = {"q_positions": backend.ints([7, 1, 2]), "k_positions": backend.ints([3, 40, 0])}
     Served(backend, [100, 4], [1, 2], [1, 2], page_size=16).check(**tables, **positions)
@@ -130,7 +137,9 @@ def test_float8_with_scales(backend):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dim", "queries"), [(torch.float16, 48, 1), (torch.float32, 64, 1), (torch.bfloat16, 64, 40)], ids=str
+    ("dtype", "dim", "queries"),
+    [(torch.float16, 48, 1), (torch.float32, 64, 1), (torch.bfloat16, 64, 40)],
+    ids=str,
 )
 def test_float8_with_other_queries(backend, dtype, dim, queries):
     served = Served(backend, [200, 3], queries, queries, dtype=dtype, stored=FLOAT8, dim=dim)
@@ -239,9 +248,16 @@ def test_attention_decodes_by_itself_with_few_queries(backend):
     q, k, v = backend.qkv(batch=3, seq_q=2, seq_kv=700, heads=8, kv_heads=2)
     assert foveal.explain(q, k, v).family.startswith("cpu" if backend.name == "cpu" else "decode")
     check(q, k, v, causal=True, wanted=())
-    lengths = {"q_lens": backend.ints([2, 1, 2]), "kv_starts": backend.ints([0, 9, 0]), "kv_lens": backend.ints([700, 50, 0])}
+    lengths = {
+        "q_lens": backend.ints([2, 1, 2]),
+        "kv_starts": backend.ints([0, 9, 0]),
+        "kv_lens": backend.ints([700, 50, 0]),
+    }
     check(q, k, v, **lengths, bias=backend.randn(3, 1, 2, 700), sinks=backend.randn(8), wanted=("q", "sinks"))
-    packing = {"cu_seqlens_q": backend.ints([0, 1, 1, 6]), "cu_seqlens_kv": backend.ints([4, 1500, 1600, 2000])}
+    packing = {
+        "cu_seqlens_q": backend.ints([0, 1, 1, 6]),
+        "cu_seqlens_kv": backend.ints([4, 1500, 1600, 2000]),
+    }
     check(*(x.flatten(0, 1) for x in (q, k, v)), **packing, causal=True, wanted=())
 
 

@@ -135,9 +135,13 @@ def test_earlier_gpus(backend, capability):
     import emulator
 
     with emulator.installed(capability=capability):
-        served = Served(backend, [300, 3], added=1, page_size=16, dtype=torch.bfloat16, stored=FLOAT8, dim=128)
+        served = Served(
+            backend, [300, 3], added=1, page_size=16, dtype=torch.bfloat16, stored=FLOAT8, dim=128
+        )
         assert served.explain().family == ("simt" if capability < 80 else "decode")
-        bits(served.v_cache)[served.slots(1, 0, 2)] = torch.arange(256).clamp(max=254).byte().view(2, 1, 128) & 0xFE
+        bits(served.v_cache)[served.slots(1, 0, 2)] = (
+            torch.arange(256).clamp(max=254).byte().view(2, 1, 128) & 0xFE
+        )
         served.check(k_scale=0.5, v_scale=2.0)
         bits(served.v_cache)[served.slots(1, 0, 1)] = 0xFF
         assert served.run()[1].isnan().all()
@@ -173,7 +177,9 @@ def test_autocast_converts_all_but_the_cache():
     expected = served.run()
     with torch.autocast("cpu"):
         wide = {name: x.float() for name, x in served.arguments.items()}
-        assert torch.equal(foveal.attention_with_cache(served.q.float(), *caches, served.cache_lens, **wide), expected)
+        assert torch.equal(
+            foveal.attention_with_cache(served.q.float(), *caches, served.cache_lens, **wide), expected
+        )
     assert torch.equal(bits(caches[0]), bits(served.k_cache))
 
 
@@ -188,7 +194,9 @@ def test_compiled_steps_share_one_graph(backend, appends):
         )
         return out * 2, lse
 
-    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="inductor" if backend.name == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        step, fullgraph=True, dynamic=True, backend="inductor" if backend.name == "cuda" else "aot_eager"
+    )
     for lens in ([20, 5, 33], [70, 1, 2, 40, 9]):
         served = Served(backend, lens, added=int(appends), page_size=16)
         caches = served.k_cache.clone(), served.v_cache.clone()

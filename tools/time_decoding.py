@@ -26,7 +26,9 @@ def step(
     table = torch.zeros(batch, int(counts.max()), dtype=torch.int32, device="cuda")
     order = (torch.randperm if page_size else torch.arange)(pages, dtype=torch.int32, device="cuda")
     table[torch.arange(table.shape[1], device="cuda") < counts[:, None]] = order
-    k, v = (torch.randn(pages, size, KV_HEADS, DIM, dtype=torch.bfloat16, device="cuda").to(stored) for _ in "kv")
+    k, v = (
+        torch.randn(pages, size, KV_HEADS, DIM, dtype=torch.bfloat16, device="cuda").to(stored) for _ in "kv"
+    )
     q = torch.randn(batch, queries, HEADS, DIM, dtype=torch.bfloat16, device="cuda")
     cache_lens = torch.tensor(lens, dtype=torch.int32, device="cuda")
     call = partial(
@@ -34,7 +36,9 @@ def step(
     )
     for b in (0, batch - 1):
         own = table[b, : counts[b]].long()
-        keys, values = (x.view(torch.uint8)[own].view(stored).flatten(0, 1)[None, : lens[b]].float() for x in (k, v))
+        keys, values = (
+            x.view(torch.uint8)[own].view(stored).flatten(0, 1)[None, : lens[b]].float() for x in (k, v)
+        )
         exact = foveal.reference(q[b, None, -8:].float(), keys, values, causal=True)
         error = (call()[b, -8:] - exact).norm() / exact.norm()
         if not error < TOLERANCE:
@@ -65,8 +69,13 @@ def main() -> None:
     compare("64k among 63 x 1k", even=step([sum(uneven) // 64] * 64, 16), uneven=step(uneven, 16))
     compare("64 x 8k, pages of 16", **{f"{n}_queries": step([8192] * 64, 16, queries=n) for n in (1, 4, 16)})
     chunk = step([8192] * 2, 16, queries=2048)
-    q, k, v = (torch.randn(2, n, h, DIM, dtype=torch.bfloat16, device="cuda") for n, h in ((2048, HEADS), (8192, KV_HEADS), (8192, KV_HEADS)))
-    compare("2 chunks of 2k in 8k", attention=partial(foveal.attention, q, k, v, causal=True), pages_of_16=chunk)
+    q, k, v = (
+        torch.randn(2, n, h, DIM, dtype=torch.bfloat16, device="cuda")
+        for n, h in ((2048, HEADS), (8192, KV_HEADS), (8192, KV_HEADS))
+    )
+    compare(
+        "2 chunks of 2k in 8k", attention=partial(foveal.attention, q, k, v, causal=True), pages_of_16=chunk
+    )
 
 
 if __name__ == "__main__":

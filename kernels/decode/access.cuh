@@ -7,6 +7,9 @@
 
 namespace foveal::decode {
 
+template <Scalar Element>
+using RealFor = ElementOf<Element == Scalar::kF64 ? Scalar::kF64 : Scalar::kF32>;
+
 template <class R>
 struct Access {
   using Real = R;

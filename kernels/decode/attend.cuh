@@ -7,7 +7,7 @@
 #pragma once
 
 #include "core/softmax.cuh"
-#include "decode/schedule.cuh"
+#include "decode/merge.cuh"
 #include "decode/tiles.cuh"
 
 namespace foveal::decode {
@@ -66,8 +66,13 @@ class Team {
     }
   }
 
-  FOVEAL_INLINE void leave_piece(int slot) const {
+  FOVEAL_INLINE void leave_in_slot(int slot) const {
     const Split& split = params_.split;
+    if (ptx::thread_index() % (32 * C.warps) == 0) {
+      ptx::store(split.pieces + slot,
+                 {work_.pieces, work_.first_share, work_.batch, work_.sequence.q_first + work_.queries.begin,
+                  work_.queries.end - work_.queries.begin});
+    }
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float total = row_sum(softmax_.sum[half]);
@@ -76,6 +81,19 @@ class Team {
       if (lane_column() == 0) ptx::store(split.statistics + row, {softmax_.reference[half], total});
       each_pair(half, unit(params_.cache.v_scale), [&](int column, Floats2 pair) FOVEAL_LAMBDA {
         ptx::store(reinterpret_cast<Floats2*>(split.sums + row * C.dim_v + column), pair);
+      });
+    }
+  }
+
+  FOVEAL_INLINE void leave_in_ring(int team) const {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Floats2 statistics{softmax_.reference[half], row_sum(softmax_.sum[half])};
+      if (!places_[half].exists) continue;
+      if (lane_column() == 0)
+        ptx::store_shared(JoinedPiece<C>::statistics(team, row_number(half)), statistics);
+      each_pair(half, unit(params_.cache.v_scale), [&](int column, Floats2 pair) FOVEAL_LAMBDA {
+        ptx::store_shared(JoinedPiece<C>::sums(team, row_number(half), column), pair);
       });
     }
   }
@@ -200,16 +218,19 @@ class Team {
 template <Config C, Variant V, class Functions>
 FOVEAL_INLINE void attend(const Params& params) {
   static_assert(C.warps == 1 || C.teams == 1);
+  constexpr bool kJoins = C.cutting == kJoined;
+  // If finding the work reads no memory, it can overlap the kernel before.
+  constexpr bool kWaitsLate = kJoins && !V.ragged && !V.alibi;
   const Split& split = params.split;
   const Divisor& groups = params.packing.groups;
   const int in_block = C.teams == 1 ? 0 : ptx::uniform(ptx::thread_index() / 32);
-  const int share = groups.quotient(ptx::block_index() * C.teams + in_block);
-  const int group = groups.remainder(ptx::block_index() * C.teams + in_block);
-  const bool reports = ptx::thread_index() % (32 * C.warps) == 0;
-  ptx::wait_for_previous_kernel();
+  const int number = kJoins ? ptx::block_index() : ptx::block_index() * C.teams + in_block;
+  const int share = kJoins ? groups.quotient(number) * C.teams + in_block : groups.quotient(number);
+  const int group = groups.remainder(number);
   ptx::let_next_kernel_start();
+  if constexpr (!kWaitsLate) ptx::wait_for_previous_kernel();
   if (share >= split.shares) return;
-  for (int slot = 0; slot < split.slots && reports; ++slot) {
+  for (int slot = 0; !kJoins && slot < split.slots && ptx::thread_index() % (32 * C.warps) == 0; ++slot) {
     ptx::store(&split.pieces[(share * split.slots + slot) * groups.value + group].count, 0);
   }
 
@@ -217,17 +238,15 @@ FOVEAL_INLINE void attend(const Params& params) {
   FOVEAL_NO_UNROLL
   for (Work work; ptx::any(pieces.next(work));) {
     Team<C, V, Functions> team(params, work, group);
-    team.attend(ptx::shared_base() + in_block * C.stages * C.stage_bytes());
-    if (work.pieces == 1) {
+    if constexpr (kWaitsLate) ptx::wait_for_previous_kernel();
+    team.attend(ptx::shared_base() + in_block * C.ring_bytes());
+    if constexpr (kJoins) {
+      team.leave_in_ring(in_block);
+      return join_teams<C, V>(params, work, group);
+    } else if (work.pieces == 1) {
       team.write_results();
-      continue;
-    }
-    const int slot = slot_number(split, params.packing, share, work.first_share, group);
-    team.leave_piece(slot);
-    if (reports) {
-      ptx::store(split.pieces + slot,
-                 {work.pieces, work.first_share, work.batch, work.sequence.q_first + work.queries.begin,
-                  work.queries.end - work.queries.begin});
+    } else {
+      team.leave_in_slot(slot_number(split, params.packing, share, work.first_share, group));
     }
   }
 }

@@ -44,6 +44,71 @@ struct Merged {
   }
 };
 
+// Four columns of one row of a piece's tile.
+struct Quad {
+  int row, column;
+  int head;
+  bool exists;
+
+  FOVEAL_INLINE Quad(const Packing& packing, const Divisor& heads, int dim_v, int group, int number)
+      : row(number / (dim_v / 4)), column(number % (dim_v / 4) * 4) {
+    const int nth = packing.parts.remainder(group) * packing.heads.value + packing.heads.remainder(row);
+    head = packing.parts.quotient(group) * heads.value + nth;
+    exists = nth < heads.value;
+  }
+
+  // `Results` is a Problem or a MergeParams.
+  template <class T, class Results>
+  FOVEAL_INLINE void write(const Results& results, const Packing& packing, const BatchIndex& index,
+                           int first_row, const Merged& merged) const {
+    const int at = first_row + packing.heads.quotient(row);
+    const float factor = finish_row(results, index, head, at, merged.top, merged.total, column == 0);
+    const Floats4& sums = merged.sums;
+    const View& out = results.out;
+    ptx::store(
+        reinterpret_cast<Words2*>(out.matrix<T>(index, head) + at * out.row_stride + column),
+        {ptx::pack<T>(sums.x * factor, sums.y * factor), ptx::pack<T>(sums.z * factor, sums.w * factor)});
+  }
+};
+
+// Where a team of a joined block leaves its piece: in its own ring.
+template <Config C>
+struct JoinedPiece {
+  static_assert(C.warps == 1 && kWarpRows * (C.dim_v + 2) * 4 <= C.ring_bytes());
+
+  static FOVEAL_INLINE u32 sums(int team, int row, int column) {
+    return ptx::shared_base() + team * C.ring_bytes() + 4 * (row * C.dim_v + column);
+  }
+  static FOVEAL_INLINE u32 statistics(int team, int row) { return sums(team, kWarpRows, 2 * row); }
+};
+
+template <Config C, Variant V>
+FOVEAL_INLINE void join_teams(const Params& params, const Work& work, int group) {
+  const Problem& problem = params.problem;
+  const BatchIndex index = problem.batch_shape.split<V.batch_axes>(work.batch);
+  const int quads = (work.queries.end - work.queries.begin) * params.packing.heads.value * (C.dim_v / 4);
+  ptx::sync_block();
+  FOVEAL_NO_UNROLL
+  for (int number = ptx::thread_index(); number < quads; number += C.threads()) {
+    const Quad quad(params.packing, problem.group, C.dim_v, group, number);
+    if (!quad.exists) continue;
+    const auto statistics = [&](int team) {
+      return ptx::load_shared<Floats2>(JoinedPiece<C>::statistics(team, quad.row));
+    };
+    Merged merged;
+    FOVEAL_UNROLL
+    for (int team = 0; team < C.teams; ++team) merged.top = ptx::max(merged.top, statistics(team).x);
+    const float base = merged.raise(merged.top);
+    FOVEAL_UNROLL
+    for (int team = 0; team < C.teams; ++team) {
+      merged.add(ptx::exp2((statistics(team).x - base) * kLog2E), statistics(team).y,
+                 ptx::load_shared<Floats4>(JoinedPiece<C>::sums(team, quad.row, quad.column)));
+    }
+    quad.write<ElementOf<V.element>>(problem, params.packing, index,
+                                     work.sequence.q_first + work.queries.begin, merged);
+  }
+}
+
 constexpr int kMergedAtOnce = 6;  // pieces whose loads are in flight together
 
 // Pieces `first`, `first + step`, ... of four columns of a row.
@@ -86,15 +151,14 @@ FOVEAL_INLINE void merge(const MergeParams& params) {
   const int slot = warp / split.merge_warps;
   const int share = packing.groups.quotient(slot) / split.slots;
   const int group = packing.groups.remainder(slot);
-  const int first_head = packing.parts.remainder(group) * packing.heads.value;  // within its head of K and V
+
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   if (share >= split.shares) return;
   const Piece piece = ptx::load(split.pieces + slot);
   if (piece.count == 0) return;
 
-  const int quads = params.dim_v / 4;
-  const int all = piece.queries * packing.heads.value * quads;
+  const int all = piece.queries * packing.heads.value * (params.dim_v / 4);
   const int each = ceil_div(all, piece.count * split.merge_warps);
   const int begin = ((share - piece.first_share) * split.merge_warps + warp % split.merge_warps) * each;
   const int end = lesser(begin + each, all);
@@ -105,21 +169,13 @@ FOVEAL_INLINE void merge(const MergeParams& params) {
 
   FOVEAL_NO_UNROLL
   for (int first = begin; first < end; first += 32 >> sharing) {
-    const int quad = first + (lane_index() >> sharing);
-    const int row = quad / quads;
-    const int column = quad % quads * 4;
-    const int nth = first_head + packing.heads.remainder(row);
-    const bool exists = quad < end && nth < params.group;
-    Merged merged = gather(params, piece, group, row, column, exists ? turn : piece.count, 1 << sharing);
+    const int number = first + (lane_index() >> sharing);
+    const Quad quad(packing, params.group, params.dim_v, group, number);
+    const bool exists = number < end && quad.exists;
+    Merged merged =
+        gather(params, piece, group, quad.row, quad.column, exists ? turn : piece.count, 1 << sharing);
     merged.join_lanes(1 << sharing);
-    if (!exists || turn != 0) continue;
-    const int head = packing.parts.quotient(group) * params.group + nth;
-    const int at = piece.first_row + packing.heads.quotient(row);
-    const float factor = finish_row(params, index, head, at, merged.top, merged.total, column == 0);
-    const Floats4& sums = merged.sums;
-    ptx::store(
-        reinterpret_cast<Words2*>(params.out.matrix<T>(index, head) + at * params.out.row_stride + column),
-        {ptx::pack<T>(sums.x * factor, sums.y * factor), ptx::pack<T>(sums.z * factor, sums.w * factor)});
+    if (exists && turn == 0) quad.write<T>(params, packing, index, piece.first_row, merged);
   }
 }
 

@@ -33,16 +33,19 @@ enum Stored : int {  // NOLINT(performance-enum-size): a Config is all ints
   kFloat8Shifted  // integer instructions do
 };
 
+// schedule.cuh describes these.
+enum Cutting : int { kFixed, kBalanced, kJoined };  // NOLINT(performance-enum-size)
+
 // A team of warps shares its tiles of K and V, and each warp has 16 rows: pairs of a query and a head.
 struct Config {
   int dim, dim_v;
   int stored;
   int cached;
-  int paged;     // the bytes of a page number, or 0
-  int balanced;  // the schedule: see schedule.cuh
-  int warps;     // in a team
-  int teams;     // in a block; several only if each is one warp
-  int keys;      // in a tile
+  int paged;  // the bytes of a page number, or 0
+  int cutting;
+  int warps;  // in a team
+  int teams;  // in a block; several only if each is one warp
+  int keys;   // in a tile
   int stages;
   int blocks_per_sm;
 
@@ -51,7 +54,8 @@ struct Config {
   FOVEAL_INLINE constexpr RowShape k_row() const { return {dim * element_bytes() / 16}; }
   FOVEAL_INLINE constexpr RowShape v_row() const { return {dim_v * element_bytes() / 16}; }
   FOVEAL_INLINE constexpr int stage_bytes() const { return keys * (k_row().pitch() + v_row().pitch()); }
-  FOVEAL_INLINE constexpr int shared_bytes() const { return teams * stages * stage_bytes(); }
+  FOVEAL_INLINE constexpr int ring_bytes() const { return stages * stage_bytes(); }
+  FOVEAL_INLINE constexpr int shared_bytes() const { return teams * ring_bytes(); }
   FOVEAL_INLINE constexpr int threads() const { return 32 * warps * teams; }
 };
 
@@ -100,7 +104,8 @@ static_assert(sizeof(Params) <= 4096, "the most that a kernel can be given befor
 struct MergeParams {
   View out, lse, lse_residual, sinks;
   BatchShape batch_shape;
-  int group, dim_v;
+  Divisor group;
+  int dim_v;
   Packing packing;
   Split split;
 };

@@ -50,7 +50,7 @@ struct PlainSums {
 
 template <Scalar Stored, Variant V, class Functions>
 FOVEAL_INLINE void plain(const Params& params) {
-  using Real = ElementOf<V.element == Scalar::kF64 ? Scalar::kF64 : Scalar::kF32>;
+  using Real = RealFor<V.element>;
   using Read = Access<Real>;
   const Problem& problem = params.problem;
   const Cache& cache = params.cache;

@@ -1,5 +1,6 @@
 // What comes before attention: rotating queries, and rotating, scaling and storing new keys and values.
 // The GPU and the CPU both run this. `Access` has a type Real, and `load` and `store` for any float View.
+// Its `load_row` and `load_angle` may know the type.
 #pragma once
 
 #include "decode/cache.hpp"
@@ -35,18 +36,20 @@ struct SourceRow {
       : view(from), offset(batch * from.batch_stride[0] + head * from.head_stride + row * from.row_stride) {}
 
   FOVEAL_INLINE Real operator[](int column) const {
-    return Access::load(view, offset + column * view.column_stride);
+    return Access::load_row(view, offset + column * view.column_stride);
   }
   FOVEAL_INLINE Real rotated(const Cache& cache, i64 position, int column) const {
     const int pairs = cache.cos ? cache.cos.columns : 0;
     if (column >= 2 * pairs) return (*this)[column];
     const bool second = cache.interleaved ? column % 2 != 0 : column >= pairs;
     const int pair = cache.interleaved ? column / 2 : column - (second ? pairs : 0);
-    const int apart = cache.interleaved ? 1 : pairs;
+    const int other = column + (cache.interleaved ? 1 : pairs) * (second ? -1 : 1);
     const i64 row = clamped<i64>(position, 0, cache.cos.rows - 1);
-    const Real cos = Access::load(cache.cos, row * cache.cos.row_stride + pair * cache.cos.column_stride);
-    const Real sin = Access::load(cache.sin, row * cache.sin.row_stride + pair * cache.sin.column_stride);
-    return (*this)[column] * cos + (second ? (*this)[column - apart] : -(*this)[column + apart]) * sin;
+    const Real cos =
+        Access::load_angle(cache.cos, row * cache.cos.row_stride + pair * cache.cos.column_stride);
+    const Real sin =
+        Access::load_angle(cache.sin, row * cache.sin.row_stride + pair * cache.sin.column_stride);
+    return (*this)[column] * cos + (*this)[other] * (second ? sin : -sin);
   }
 };
 
@@ -63,28 +66,22 @@ FOVEAL_INLINE void rotate_query(const Problem& problem, const Cache& cache, cons
   }
 }
 
-// New key and value n of a sequence.
+// New key n, or new value n, of a sequence.
 template <class Access>
 FOVEAL_INLINE void append_row(const Problem& problem, const Cache& cache, const Append& append, int batch,
-                              int kv_head, int n, Columns columns) {
+                              int kv_head, int n, bool of_values, Columns columns) {
+  const int row = append.rows.begin + n;
   const Slot slot = slot_of(problem, cache, batch, append.held + n);
   if (!slot.exists) return;
-  const int row = append.rows.begin + n;
+  const View& to = of_values ? problem.v : problem.k;
+  const i64 offset = (of_values ? slot.v : slot.k) + kv_head * to.head_stride;
+  const SourceRow<Access> from(of_values ? cache.new_v : cache.new_k, batch, kv_head, row);
   const i64 position = position_of(cache.k_positions, batch, row, append.held + n);
-  const SourceRow<Access> key(cache.new_k, batch, kv_head, row);
-  const SourceRow<Access> value(cache.new_v, batch, kv_head, row);
-  const auto k_scale = scale_of<Access>(cache.k_scale, batch, kv_head);
-  const auto v_scale = scale_of<Access>(cache.v_scale, batch, kv_head);
-  const View& k = problem.k;
-  const View& v = problem.v;
-  for (int column = columns.first; column < greater(problem.dim, problem.dim_v); column += columns.step) {
-    const auto of_key = column < problem.dim ? key.rotated(cache, position, column) / k_scale : 0;
-    const auto of_value = column < problem.dim_v ? value[column] / v_scale : 0;
-    if (column < problem.dim)
-      Access::store(k, slot.k + kv_head * k.head_stride + column * k.column_stride, of_key);
-    if (column < problem.dim_v) {
-      Access::store(v, slot.v + kv_head * v.head_stride + column * v.column_stride, of_value);
-    }
+  const auto scale = scale_of<Access>(of_values ? cache.v_scale : cache.k_scale, batch, kv_head);
+  for (int column = columns.first; column < (of_values ? problem.dim_v : problem.dim);
+       column += columns.step) {
+    const auto value = of_values ? from[column] : from.rotated(cache, position, column);
+    Access::store(to, offset + column * to.column_stride, value / scale);
   }
 }
 

@@ -4,6 +4,7 @@
 // Balanced: each sequence is one tile of queries. Their tiles of keys are laid end to end, and that line is
 // cut evenly. Every warp works out the cuts for itself, from the lengths in memory.
 // Fixed: a share is one piece of one tile of queries, cut by that tile's own length alone.
+// Joined: the same, but a block's teams hold all the pieces of one tile, and merge them in shared memory.
 #pragma once
 
 #include "core/fragment.cuh"
@@ -130,11 +131,12 @@ class FixedShare {
     const Split& split = params_.split;
     const int share = share_;
     // How many tiles the long sequences of a packed call have is known only here. Shares go round again.
-    const bool counts_tiles = V.ragged && split.least_queries > 0;
+    const bool counts_tiles = V.ragged && C.teams == 1 && split.least_queries > 0;
     if (share >= split.shares && !(counts_tiles && split.most_pieces == 1)) return false;
     share_ += split.shares;
-    const int line = share / split.most_pieces;
-    const int piece = share % split.most_pieces;
+    const int most_pieces = C.cutting == kJoined ? C.teams : split.most_pieces;
+    const int line = share / most_pieces;
+    const int piece = share % most_pieces;
     const PackedTile tile = counts_tiles ? long_tile(line) : even_tile(line);
     if (tile.batch > params_.problem.batch) return false;
     work.batch = tile.batch;
@@ -144,11 +146,12 @@ class FixedShare {
     if (!counts_tiles && params_.problem.packed() && rows > queries) return false;
     work.queries = {tile.tile * queries, lesser((tile.tile + 1) * queries, rows)};
     const Range keys = work.sequence.keys_of_any(work.queries);
-    const i64 tiles = count_tiles<C>(keys);
-    work.pieces = clamped(static_cast<int>(tiles) / split.least_tiles, 1, split.most_pieces);
+    const int tiles = count_tiles<C>(keys);
+    work.pieces = C.cutting == kJoined ? C.teams : clamped(tiles / split.least_tiles, 1, split.most_pieces);
     work.first_share = share - piece;
-    work.keys = tiles_of<C>(keys, static_cast<int>(tiles * piece / work.pieces),
-                            static_cast<int>(tiles * lesser(piece + 1, work.pieces) / work.pieces));
+    const auto start = [&](int n)
+                           FOVEAL_LAMBDA { return tiles / work.pieces * n + lesser(tiles % work.pieces, n); };
+    work.keys = tiles_of<C>(keys, start(piece), start(lesser(piece + 1, work.pieces)));
     return piece < work.pieces && !work.queries.empty();
   }
 
@@ -178,7 +181,7 @@ class FixedShare {
 
 template <Config C, Variant V>
 FOVEAL_INLINE auto share_of(const Params& params, int share) {
-  if constexpr (C.balanced != 0) {
+  if constexpr (C.cutting == kBalanced) {
     return BalancedShare<C, V>(params, share);
   } else {
     return FixedShare<C, V>(params, share);

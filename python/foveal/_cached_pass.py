@@ -61,7 +61,9 @@ def _check_shapes(options: Options, tensors: Tensors, cache: Cache) -> None:
 
 def _check_values(options: Options, tensors: Tensors, cache: Cache) -> None:
     """Waits for all that says where keys lie, and raises if any of it, or a lookup, is out of range."""
-    on_host = (x.cpu() if x is not None and n in (KV_STARTS, CU_SEQLENS_Q) else x for n, x in enumerate(tensors))
+    on_host = (
+        x.cpu() if x is not None and n in (KV_STARTS, CU_SEQLENS_Q) else x for n, x in enumerate(tensors)
+    )
     integers = (None if tensor is None else tensor.cpu() for tensor in cache[:INTEGERS])
     _core.check_lengths_with_cache(options, tuple(on_host), (*integers, *cache[INTEGERS:]))
     if options.mask_function or options.score_function:
@@ -83,7 +85,9 @@ def sequences_on_host(
     def counts(rows: Tensor | None, bounds: Tensor | None) -> list[int]:
         if rows is None or bounds is None:
             return [0 if rows is None else rows.shape[seq_axis]] * batch
-        return [max(end - first, 0) for first, end in pairwise(bounds.clamp(0, rows.shape[seq_axis]).tolist())]
+        return [
+            max(end - first, 0) for first, end in pairwise(bounds.clamp(0, rows.shape[seq_axis]).tolist())
+        ]
 
     def numbers(tensor: Tensor | None, absent: int) -> list[int]:
         return [absent] * batch if tensor is None else tensor.clamp(0, capacity).tolist()
@@ -94,7 +98,9 @@ def sequences_on_host(
     captured = [tensor.detach().cpu() for tensor in tensors[FIRST_BIAS + options.biases :]]
     for b in range(batch):
         keys = min(held[b] + added[b], capacity)
-        stand_ins = [q.new_empty((1, rows, q.shape[head_axis], 1), device="cpu") for rows in (queries[b], keys, keys)]
+        stand_ins = [
+            q.new_empty((1, rows, q.shape[head_axis], 1), device="cpu") for rows in (queries[b], keys, keys)
+        ]
         others: list[Any] = [None] * (FIRST_BIAS - len(stand_ins))
         others[KV_STARTS - len(stand_ins)] = torch.tensor([starts[b]], device="cpu")
         own = options._replace(layout="bshd", biases=0, batch_offset=b, q_offset=max(keys - queries[b], 0))
@@ -151,8 +157,12 @@ _CACHE_ARGUMENTS = ", ".join(
 _library = torch.library.Library("foveal", "FRAGMENT")
 for _name, _arguments in {
     "attend_to_cache": _operators._ARGUMENTS,
-    "append_and_attend_to_cache": _operators._ARGUMENTS.replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v"),
+    "append_and_attend_to_cache": _operators._ARGUMENTS.replace(
+        "Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v"
+    ),
 }.items():
-    _library.define(f"{_name}({_CACHE_ARGUMENTS}, {_arguments}) -> (Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag)
+    _library.define(
+        f"{_name}({_CACHE_ARGUMENTS}, {_arguments}) -> (Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag
+    )
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"foveal::{_name}", _fake, lib=_library)

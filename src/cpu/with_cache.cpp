@@ -22,6 +22,8 @@ struct HostAccess {
     expr::with_elements(view.data, view.type, [&](auto read) { value = static_cast<Real>(read(offset)); });
     return value;
   }
+  static Real load_row(const View& view, i64 offset) { return load(view, offset); }
+  static Real load_angle(const View& view, i64 offset) { return load(view, offset); }
   static void store(const View& view, i64 offset, Real value) {
     if (view.type == Scalar::kF8) {
       static_cast<decode::e4m3*>(view.data)[offset] =
@@ -135,7 +137,9 @@ class CachedPass {
     const decode::Append append = decode::append_of(problem_, cache_, batch);
     for_rows(append.rows.end - append.rows.begin, [&](int n) {
       for (int head = 0; head < problem_.kv_heads; ++head) {
-        decode::append_row<Access>(problem_, cache_, append, batch, head, n, {0, 1});
+        for (const bool of_values : {false, true}) {
+          decode::append_row<Access>(problem_, cache_, append, batch, head, n, of_values, {0, 1});
+        }
       }
     });
     const Sequence sequence = decode::cached_sequence(problem_, cache_, batch);

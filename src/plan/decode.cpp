@@ -73,16 +73,19 @@ class DecodePass {
       if (!cache_.cos)
         plan_.notes.emplace_back("q is copied: its rows are not contiguous at multiples of 16 bytes");
     }
-    const i64 blocks = i64{params.key_lines} * problem_.kv_heads + i64{params.query_lines} * problem_.heads;
+    const i64 blocks =
+        i64{params.key_lines} * problem_.kv_heads * 2 + i64{params.query_lines} * problem_.heads;
     if (blocks == 0) return;
-    const bool wide = problem_.q.type == Scalar::kF64;
-    Launch& launch = add_launch(key_of("decode prepare", wide), blocks, decode::kPrepareThreads, params);
-    launch.source = [wide] {
-      return kernel_source({.name = wide ? "foveal_decode_prepare_f64" : "foveal_decode_prepare",
+    const Scalar rows = problem_.q.type;
+    const Scalar angles = cache_.cos ? cache_.cos.type : Scalar::kF32;
+    Launch& launch =
+        add_launch(key_of("decode prepare", rows, angles), blocks, decode::kPrepareThreads, params);
+    launch.source = [=] {
+      return kernel_source({.name = std::string("foveal_decode_prepare_") + name_of(rows),
                             .header = "decode/prepare.cuh",
                             .params = "decode::PrepareParams",
                             .threads = decode::kPrepareThreads,
-                            .function = wide ? "decode::prepare<double>" : "decode::prepare<float>"});
+                            .function = "decode::prepare<" + literal(rows) + ", " + literal(angles) + ">"});
     };
   }
 
@@ -134,11 +137,12 @@ class DecodePass {
         ceil_div<i64>(bounds.diagonal_shift == 0 ? std::min(keys, window) : keys, config.keys));
   }
 
-  decode::Config config_for(int warps, const char* prefix) const {
+  decode::Config config_for(int warps, decode::Cutting cutting, const char* prefix) const {
     decode::Config config{.dim = problem_.dim,
                           .dim_v = problem_.dim_v,
                           .cached = call_.cache != nullptr,
                           .paged = cache_.table ? size_of(cache_.table.type) : 0,
+                          .cutting = cutting,
                           .warps = warps,
                           .teams = 1,
                           .keys = 16,
@@ -146,14 +150,24 @@ class DecodePass {
                           .blocks_per_sm = 1};
     if (problem_.k.type == Scalar::kF8)
       config.stored = device_.capability >= 89 ? decode::kFloat8 : decode::kFloat8Shifted;
-    // A warp's part of a tile is up to 8 KB. Wide heads leave few registers for scores.
-    const int most_keys = warps == 1 || std::max(config.dim, config.dim_v) > 128 ? 32 : 64;
-    while (config.keys < most_keys && 2 * config.stage_bytes() <= warps * 9 * 1024) config.keys *= 2;
-    // Eight warps fill a multiprocessor's registers.
-    int& repeats = warps == 1 ? config.teams : config.blocks_per_sm;
+    const int widest = std::max(config.dim, config.dim_v);
+    // Loads and users' functions need registers, and other warps to hide their latency.
+    const bool heavy = variant_.biases > 0 || variant_.mapped || call_.functions != nullptr;
     const auto fits = [&] { return has_room(device_, config.shared_bytes(), config.blocks_per_sm); };
-    for (repeats = 8 / warps; repeats > 1 && !fits();) repeats /= 2;
-    if (!fits()) config.stages = 2;
+    if (warps == 1) {
+      // About 128 KB in flight keep the memory busy, and more only queue.
+      const int key_bytes = config.stage_bytes() / config.keys;
+      config.keys = key_bytes <= (heavy || cutting == decode::kJoined ? 288 : 576) ? 32 : 16;
+      config.teams = config.stage_bytes() > 12 << 10 ? 4 : 8;
+      if (config.teams == 8 && cutting != decode::kJoined) config.stages = 2;
+      while (config.teams > 1 && !fits()) config.teams /= 2;
+    } else {
+      // Wide heads leave few registers for scores. Eight warps fill a multiprocessor's.
+      config.keys = widest > 128 || warps == 2 ? 32 : warps == 4 || heavy ? 64 : 128;
+      config.stages = config.keys == 128 ? 2 : 3;
+      for (config.blocks_per_sm = 8 / warps; config.blocks_per_sm > 1 && !fits();) config.blocks_per_sm /= 2;
+      if (!fits()) config.keys /= 2;
+    }
     override_members(prefix, {{"warps", &config.warps},
                               {"teams", &config.teams},
                               {"keys", &config.keys},
@@ -176,17 +190,32 @@ class DecodePass {
         device_.multiprocessors * config.blocks_per_sm * config.teams / params_.packing.groups.value, 1);
   }
 
+  // Whether a block for each head of each sequence is quicker than a second kernel. One multiprocessor reads
+  // about a fortieth of what memory can deliver, and a merge takes as long as it needs for 256 KB.
+  bool joins_in_a_block(const decode::Config& config) const {
+    const i64 blocks = i64{problem_.batch} * params_.packing.groups.value;
+    const i64 bytes = i64{most_tiles(config)} * config.stage_bytes();
+    int joins = !call_.deterministic && config.warps == 1 && blocks <= device_.multiprocessors &&
+                bytes <= (3 * blocks >= device_.multiprocessors ? 640 : 256) << 10;
+    override_members("decode.", {{"joins", &joins}});
+    return joins != 0;
+  }
+
   // Sequences that fit one tile of about `queries` queries.
   void add_short(int queries) {
     const i64 rows = i64{queries} * problem_.group.value;
-    decode::Config config = config_for(rows <= 16 ? 1 : rows <= 32 ? 2 : 4, "decode.");
+    decode::Config config = config_for(rows <= 16 ? 1 : rows <= 32 ? 2 : 4, decode::kFixed, "decode.");
     pack_rows(config);
     const int batch = problem_.batch;
     if (batch == 0) return;
+    if (joins_in_a_block(config)) {
+      config = config_for(1, decode::kJoined, "decode.");
+      return add_pieces(config, {.shares = batch * config.teams, .most_pieces = config.teams});
+    }
     const int tiles = most_tiles(config);
-    const int resident = resident_shares(config);
+    int resident = resident_shares(config);
+    override_members("decode.", {{"shares", &resident}});
     decode::Split split{.least_tiles = 2};
-    override_members("decode.", {{"least_tiles", &split.least_tiles}});
     if (call_.deterministic) {
       // A sequence is cut by its own length alone.
       split.least_tiles = 256 / config.keys;
@@ -196,10 +225,12 @@ class DecodePass {
       // Equal sequences need no balancing if equal pieces fill the GPU, or are as small as they may be.
       const bool even = batch <= resident && (8 * batch * split.most_pieces >= 7 * resident ||
                                               split.most_pieces < resident / batch);
-      config.balanced = (variant_.ragged || !even) && i64{batch} * (tiles + decode::kStartCost) < INT_MAX / 2;
-      override_members("decode.", {{"balanced", &config.balanced}, {"pieces", &split.most_pieces}});
+      if ((variant_.ragged || !even) && i64{batch} * (tiles + decode::kStartCost) < INT_MAX / 2) {
+        config.cutting = decode::kBalanced;
+      }
+      override_members("decode.", {{"cutting", &config.cutting}});
     }
-    if (config.balanced != 0) {
+    if (config.cutting == decode::kBalanced) {
       split.shares = std::min(resident, ceil_div(batch * (tiles + decode::kStartCost), split.least_tiles));
       split.slots = split.shares > 1 ? 2 : 0;
     } else {
@@ -212,7 +243,7 @@ class DecodePass {
   // Sequences of many tiles of queries; in a packed call, those of at least `least_queries`.
   void add_long(int least_queries) {
     constexpr i64 kMostPartialBytes = 64 << 20;
-    const decode::Config config = config_for(8, "prefill.");
+    const decode::Config config = config_for(8, decode::kFixed, "prefill.");
     pack_rows(config);
     const decode::Packing& packing = params_.packing;
     const i64 full_lines =
@@ -263,7 +294,7 @@ class DecodePass {
                                      problem_.lse_residual,
                                      problem_.sinks,
                                      problem_.batch_shape,
-                                     problem_.group.value,
+                                     problem_.group,
                                      problem_.dim_v,
                                      packing,
                                      split};
@@ -341,6 +372,9 @@ bool is_decoding(const Call& call, const DeviceFacts& device) {
   constexpr int kLeastKeys = 256;  // below this the other kernels' one launch is quicker
   const Problem& problem = call.problem;
   if (call.gradients != nullptr || problem.dropout.enabled || problem.out_residual) return false;
+  // The other kernels skip the tiles that a mask hides.
+  if (call.functions != nullptr && (call.functions->has_mask() || call.functions->store() != nullptr))
+    return false;
   if (problem.batch == 0 || (problem.packed() && call.deterministic)) return false;
   const int sequences = problem.packed() ? problem.batch : 1;
   const i64 queries = ceil_div(problem.seq_q, sequences);

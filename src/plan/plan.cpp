@@ -44,6 +44,11 @@ bool sm90_takes(const Call& call, const DeviceFacts& device) {
 
 Plan plan_attention(const Call& call, const DeviceFacts& device, void* workspace) {
   const Family forced = forced_family();
+  if (forced == Family::kBest && is_decoding(call, device)) {
+    Plan plan{Workspace(workspace)};
+    plan_decoding(plan, call, device);
+    return plan;
+  }
   const bool on_sm90 = forced == Family::kBest && sm90_takes(call, device);
   const char* reason =
       forced == Family::kSimt ? "FOVEAL_KERNELS asks for it" : reason_for_simt(call, device, on_sm90);

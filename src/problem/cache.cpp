@@ -227,6 +227,10 @@ void CachedInputs::check_rotary() const {
   const Tensor& cos = *cache_.rotary_cos;
   check_float("rotary_cos", cos);
   check_float("rotary_sin", *cache_.rotary_sin);
+  if (cache_.rotary_sin->dtype != cos.dtype) {
+    refuse<InvalidType>("rotary_sin is ", cache_.rotary_sin->dtype, " but rotary_cos is ", cos.dtype,
+                        "; give them one dtype.");
+  }
   if (rank(cos) != 2 || is_empty(cos) || cos.shape[0] >= kMaxLength || cos.shape[1] > sizes_.dim / 2) {
     refuse("rotary_cos is ", cos.shape,
            "; it must be [positions, pairs], with one column for each rotated pair, ", "so at most ",
