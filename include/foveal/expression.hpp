@@ -17,6 +17,7 @@ namespace foveal {
 
 // Stands for a score, a position, or a value made from them. Operators mean what they do in C++, with
 // integers of 64 bits. Numbers convert to it, and are run-time arguments: a new value compiles nothing.
+// It has no value until the kernel runs, so use `where` in place of `if` and `?:`.
 class FOVEAL_API Expression {
  public:
   struct Node;  // private to the library
@@ -25,9 +26,6 @@ class FOVEAL_API Expression {
   Expression(T number) : node_(integer(static_cast<std::int64_t>(number), std::is_same_v<T, bool>)) {}
   template <std::floating_point T>
   Expression(T number) : node_(real(static_cast<double>(number))) {}
-
-  // It has no value until the kernel runs: use `where` in place of `if` and `?:`.
-  explicit operator bool() const = delete;
 
   Expression to(DType dtype) const;
 
