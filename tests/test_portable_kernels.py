@@ -1,4 +1,4 @@
-"""The kernels that serve what the Hopper ones do not. FOVEAL_KERNELS=simt sends the whole suite to them."""
+"""The kernels that serve what tensor cores do not. FOVEAL_KERNELS=simt sends the whole suite to them."""
 
 import pytest
 import torch
@@ -8,8 +8,9 @@ from support import Capturing, assert_same, check, run
 
 
 @pytest.fixture
-def kernels(backend):
+def kernels(backend, monkeypatch):
     backend.only_on("cuda", "emulator")
+    monkeypatch.setenv("FOVEAL_KERNELS", "simt")
     return backend
 
 
@@ -66,11 +67,12 @@ def test_explain_names_the_slow_path(kernels, monkeypatch):
 
     monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
     q, k, v = kernels.qkv()
-    if foveal.explain(q, k, v).family == "sm90":
-        assert "float16" in reason(foveal.explain(q.float(), k.float(), v.float()))
-        assert "256" in reason(foveal.explain(*kernels.qkv(dim=264)))
-        found = foveal.explain(q.requires_grad_(), k, v, deterministic=True)
-        assert found.family == "sm90" and "deterministic" in reason(found.backward)
+    if foveal.explain(q, k, v).family != "simt":
+        assert "float64" in reason(foveal.explain(q.double(), k.double(), v.double()))
+        assert "512" in reason(foveal.explain(*kernels.qkv(dim=520)))
+        by_query = kernels.randn(1, 1, 150, 1).requires_grad_()
+        found = foveal.explain(q, k, v, bias=by_query, deterministic=True)
+        assert found.family != "simt" and "deterministic" in reason(found.backward)
     monkeypatch.setenv("FOVEAL_KERNELS", "simt")
     assert "FOVEAL_KERNELS" in reason(foveal.explain(q, k, v))
     monkeypatch.setenv("FOVEAL_KERNELS", "fast")

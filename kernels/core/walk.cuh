@@ -20,8 +20,8 @@ struct Walk {
     if (positions.empty()) return {0, 0};
     return {positions.begin / size, ceil_div(positions.end, size)};
   }
-  // Tile 0 alone, in place of an empty walk.
-  static FOVEAL_INLINE Walk single() { return {0, 1}; }
+  // One tile, whatever the map says of it: by default tile 0, in place of an empty walk.
+  static FOVEAL_INLINE Walk single(int only = 0) { return {only, only + 1}; }
 
   // Loops that the compiler knows to be the same for a whole warp keep their state in uniform registers.
   FOVEAL_INLINE Walk uniform() const { return {ptx::uniform(tile), ptx::uniform(end)}; }
@@ -44,7 +44,9 @@ struct Walk<true> {
     walk.seek();
     return walk;
   }
-  static FOVEAL_INLINE Walk single() { return {0, 1, {1, 1}, nullptr}; }
+  static FOVEAL_INLINE Walk single(int only = 0) {
+    return {only, only + 1, {1U << only % 32, 1U << only % 32}, nullptr};
+  }
 
   FOVEAL_INLINE Walk uniform() const { return {ptx::uniform(tile), ptx::uniform(end), uniform(bits), line}; }
 

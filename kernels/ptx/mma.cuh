@@ -26,14 +26,8 @@ FOVEAL_INLINE void mma(float* d, const u32* a, const u32* b) {
   }
 }
 
-// Rounds to ten bits of mantissa, ties away from zero.
-FOVEAL_INLINE u32 to_tf32(float value) {
-  u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return bits;
-}
-
 // D[16 x 8] += A[16 x 8] * B[8 x 8]. As `mma`, but a[n] holds depth t + 4 * (n / 2) and b[n] depth t + 4n.
+// The low 13 bits of each operand are ignored.
 FOVEAL_INLINE void mma_tf32(float* d, const u32* a, const u32* b) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"

@@ -5,6 +5,7 @@
 #include "core/dropout.hpp"
 #include "core/functions.hpp"
 #include "core/query_tiles.hpp"
+#include "core/sharing.hpp"
 #include "core/tile_map.hpp"
 
 namespace foveal::sm80 {
@@ -23,7 +24,7 @@ FOVEAL_INLINE constexpr int bias_tile_bytes(int tile_q, int tile_kv, const Varia
 // The width of each of `parts` parts of a head. The last may reach past its end.
 FOVEAL_INLINE constexpr int part_of(int columns, int parts) { return round_up(ceil_div(columns, parts), 16); }
 
-// For a block that keeps a tile of queries and walks the keys: the forward pass, or dQ on its own.
+// For a block that keeps a tile of queries and walks the keys: the forward pass, or a gradient on its own.
 // Every member is an int: the planner uses the bytes as a cache key.
 struct QueryConfig {
   int dim = 0, dim_v = 0;
@@ -34,13 +35,13 @@ struct QueryConfig {
   int stages = 1;
   int blocks_per_sm = 1;
   int slices = 1;     // of the result's columns, each for a block of its own
-  int stat_tile = 0;  // for dQ: the backward kernel's tile_q
+  int stat_tile = 0;  // for a gradient: the backward kernel's tile_q
 
-  FOVEAL_INLINE constexpr bool makes_dq() const { return stat_tile != 0; }
+  FOVEAL_INLINE constexpr bool is_backward() const { return stat_tile != 0; }
   FOVEAL_INLINE constexpr int threads() const { return 32 * warps; }
   FOVEAL_INLINE constexpr int tile_q() const { return 16 * row_blocks * warps; }
-  FOVEAL_INLINE constexpr int slice() const { return part_of(makes_dq() ? dim : dim_v, slices); }
-  FOVEAL_INLINE constexpr int v_columns() const { return makes_dq() || slices == 1 ? dim_v : slice(); }
+  FOVEAL_INLINE constexpr int slice() const { return part_of(is_backward() ? dim : dim_v, slices); }
+  FOVEAL_INLINE constexpr int v_columns() const { return is_backward() || slices == 1 ? dim_v : slice(); }
 };
 
 struct QueryLayout {
@@ -52,7 +53,7 @@ struct QueryLayout {
         bias(v + c.stages * tile_bytes(c.tile_kv, c.v_columns(), variant.element)),
         q(bias + c.stages * bias_tile_bytes(c.tile_q(), c.tile_kv, variant)),
         dout(q + tile_bytes(c.tile_q(), c.dim, variant.element)),
-        bytes(dout + (c.makes_dq() ? tile_bytes(c.tile_q(), c.dim_v, variant.element) : 0)) {}
+        bytes(dout + (c.is_backward() ? tile_bytes(c.tile_q(), c.dim_v, variant.element) : 0)) {}
 };
 
 // How a tile's share of dQ leaves the block.
@@ -119,6 +120,11 @@ struct Params {
   FunctionArguments arguments;
   Gradients gradients;
   QueryTiles tiles;
+};
+
+struct BiasSumParams : Params {
+  Sharing sharing;
+  View gradient;  // float32, with padded rows
 };
 
 }  // namespace foveal::sm80

@@ -21,20 +21,25 @@ class QueryLine {
 
   FOVEAL_INLINE explicit QueryLine(const Params& params) : params_(params), problem_(params.problem) {}
 
-  // False if the block has no rows.
+  // Finds the block's line in the schedule. False if it has no rows.
   FOVEAL_INLINE bool open() {
-    if (!params_.schedule.template find<V.ragged>(ptx::block_index() / C.slices, problem_,
-                                                  problem_.bounds.cu_seqlens_q, problem_.seq_q, kTileQ,
-                                                  item_)) {
-      return false;
-    }
+    WorkItem item{};
+    const bool found = params_.schedule.template find<V.ragged>(
+        ptx::block_index() / C.slices, problem_, problem_.bounds.cu_seqlens_q, problem_.seq_q, kTileQ, item);
+    if (!found || !open(item)) return false;
+    walk_ =
+        Walk<V.mapped>::over(block_keys(), C.tile_kv, params_.tile_map.line(batch_, item_.head, item_.line))
+            .uniform();
+    return true;
+  }
+
+  // All but the walk.
+  FOVEAL_INLINE bool open(const WorkItem& item) {
+    item_ = item;
     sequence_ = sequence_of<V.ragged>(problem_, item_.batch);
     first_query_ = item_.tile * kTileQ;
     if (first_query_ >= sequence_.q_rows) return false;
     batch_ = batch_index<V>(problem_, item_.batch);
-    walk_ = Walk<V.mapped>::over(sequence_.keys_of_any({first_query_, first_query_ + kTileQ}), C.tile_kv,
-                                 params_.tile_map.line(batch_, item_.head, item_.line))
-                .uniform();
     // Rows past the sequence's end are never written, so they need no mask.
     const Range own{query(0), lesser(query(C.row_blocks), sequence_.q_rows)};
     seen_keys_ = uniform(sequence_.keys_of_any(own));
@@ -43,13 +48,17 @@ class QueryLine {
     return true;
   }
 
+  FOVEAL_INLINE Range block_keys() const {
+    return sequence_.keys_of_any({first_query_, first_query_ + kTileQ});
+  }
   // The first query of the warp's `block` of 16, and the first column of the block's slice.
   FOVEAL_INLINE int query(int block) const { return first_query_ + own_row_ + 16 * block; }
   static FOVEAL_INLINE int first_column() { return ptx::block_index() % C.slices * C.slice(); }
   FOVEAL_INLINE int key() const { return walk_.tile * C.tile_kv; }
-  FOVEAL_INLINE bool warp_sees_tile() const {
-    return greater(key(), seen_keys_.begin) < lesser(key() + C.tile_kv, seen_keys_.end);
+  FOVEAL_INLINE bool tile_meets(Range keys) const {
+    return greater(key(), keys.begin) < lesser(key() + C.tile_kv, keys.end);
   }
+  FOVEAL_INLINE bool warp_sees_tile() const { return tile_meets(seen_keys_); }
 
   template <class Element = T>
   FOVEAL_INLINE Element* row_of(const View& view, int query) const {
@@ -65,7 +74,7 @@ class QueryLine {
     load_bias<V, kThreads>(bias_[stage], problem_, batch_, item_.head, first_query_, tile * C.tile_kv);
   }
   FOVEAL_INLINE void load_values(int tile, int stage) const {
-    load_key_rows(v_[stage], problem_.v, tile * C.tile_kv, C.makes_dq() ? 0 : first_column(), C.dim_v);
+    load_key_rows(v_[stage], problem_.v, tile * C.tile_kv, C.is_backward() ? 0 : first_column(), C.dim_v);
   }
   static FOVEAL_INLINE void await_loads() {
     ptx::commit_copies();

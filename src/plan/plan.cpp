@@ -27,12 +27,12 @@ Family forced_family() {
 }
 
 // Null if tensor cores can take the call.
-const char* reason_for_simt(const Call& call, const DeviceFacts& device, bool on_sm90) {
+const char* reason_for_simt(const Call& call, const DeviceFacts& device) {
   const Problem& problem = call.problem;
   if (device.capability < kSm80MinCapability) return "the fast kernels need compute capability 8.0";
   if (problem.q.type == Scalar::kF64) return "the fast kernels do not take float64";
   if (std::max(problem.dim, problem.dim_v) > kSm80MaxDim) return "the fast kernels take head sizes up to 512";
-  if (call.deterministic && call.gradients != nullptr) return reason_sums_vary(call, on_sm90);
+  if (call.deterministic && call.gradients != nullptr) return reason_sums_vary(call, true);
   return nullptr;
 }
 
@@ -49,12 +49,10 @@ Plan plan_attention(const Call& call, const DeviceFacts& device, void* workspace
     plan_decoding(plan, call, device);
     return plan;
   }
-  const bool on_sm90 = forced == Family::kBest && sm90_takes(call, device);
-  const char* reason =
-      forced == Family::kSimt ? "FOVEAL_KERNELS asks for it" : reason_for_simt(call, device, on_sm90);
+  const char* reason = forced == Family::kSimt ? "FOVEAL_KERNELS asks for it" : reason_for_simt(call, device);
   if (reason == nullptr) {
     Plan plan{Workspace(workspace)};
-    if (on_sm90) {
+    if (forced == Family::kBest && sm90_takes(call, device)) {
       (call.gradients != nullptr ? plan_sm90_backward : plan_sm90_forward)(plan, call, device);
       return plan;
     }

@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "foveal/errors.hpp"
+#include "plan/sharing.hpp"
 #include "plan/sm80_tiles.hpp"
 #include "plan/tile_map.hpp"
 #include "plan/tiled_pass.hpp"
@@ -35,20 +36,27 @@ class Sm80Pass : TiledPass {
   }
 
   bool add_backward() {
-    const Wanted wanted = route_gradients([](int /*bias*/) { return false; });
-    if (variant_.element == Scalar::kF32) {
+    std::vector<int> summed_apart;  // biases
+    const Wanted wanted = route_gradients([&](int n) {
+      const View& bias = gradients_.bias[n];
+      if (!call_.deterministic || bias.row_stride == 0 || sharing_of(problem_, bias).sharers.count == 1)
+        return false;
+      summed_apart.push_back(n);
+      return true;
+    });
+    for (BiasKind& bias : variant_.bias) {
       // Stores of float32 from registers fill their sectors as they are.
-      for (BiasKind& bias : variant_.bias) {
-        if (bias.gradient == BiasGradient::kStreamed) bias.gradient = BiasGradient::kStored;
-      }
+      if (bias.gradient == BiasGradient::kStreamed && variant_.element == Scalar::kF32)
+        bias.gradient = BiasGradient::kStored;
     }
-    const std::optional<sm80::BackwardConfig> config =
-        sm80_backward_config(query(), wanted, call_.deterministic);
+    const auto config = sm80_backward_config(query(), wanted, call_.deterministic);
     if (!config) return false;
     const bool dq_apart = wanted.dq && config->dq_exit == sm80::kNoDq;
-    const std::optional<sm80::QueryConfig> dq_config =
-        dq_apart ? sm80_dq_config(query(), config->tile_q) : std::nullopt;
-    if (dq_apart && !dq_config) return false;
+    std::optional<sm80::QueryConfig> apart;
+    if (dq_apart || !summed_apart.empty()) {
+      apart = sm80_dq_config(query(), config->tile_q);
+      if (!apart) return false;
+    }
     plan_.tile_q = config->tile_q;
     plan_.tile_kv = config->tile_kv();
 
@@ -56,9 +64,13 @@ class Sm80Pass : TiledPass {
         query_pass_params(config->tile_q, config->sums_dq() ? config->dq_tile_floats() : 0);
     tiles_ = query_params.tiles;
     add_query_pass("prepare_backward", *config, query_params);
-    if (problem_.seq_kv > 0 && (wanted.ds || wanted.dv)) add_key_lines(*config);
-    if (dq_config)
-      add_query_lines("backward_dq", "sm80/backward_dq.cuh", *dq_config, without_gradients(variant_));
+    if (problem_.seq_kv > 0 && (wanted.dk || wanted.dv || wanted.hooks || config->dq_exit != sm80::kNoDq))
+      add_key_lines(*config);
+    if (apart && dq_apart)
+      add_query_lines("backward_dq", "sm80/backward_dq.cuh", *apart, without_gradients(variant_));
+    for (const int n : summed_apart) {
+      if (apart && problem_.seq_kv > 0) add_bias_sum(gradients_.bias[n], *apart);
+    }
     if (config->sums_dq()) add_query_pass("finish_dq", *config, query_params);
     finish_gradients();
     return true;
@@ -72,10 +84,7 @@ class Sm80Pass : TiledPass {
     const i64 bytes = i64{size_of(variant.element)} * problem_.seq_kv * (problem_.dim + problem_.dim_v);
     const Lines lines{problem_.heads, problem_.seq_q, config.tile_q(), bytes / problem_.group.value};
     Launch launch = launch_over(lines, config.tile_q(), config.tile_kv, false);
-    if (launch.blocks > INT_MAX / config.slices) {
-      throw Unsupported("batch * heads * length is past 2^31 tiles, the most for one call; split the batch.");
-    }
-    launch.blocks *= config.slices;
+    launch.blocks = grid_of(i64{launch.blocks} * config.slices);
     launch.shared_bytes = sm80::QueryLayout(config, variant).bytes;
     add_launch(std::move(launch), pass, header, "sm80::QueryConfig", config, variant, config.tile_kv);
   }
@@ -91,19 +100,47 @@ class Sm80Pass : TiledPass {
                config.tile_kv());
   }
 
-  // A block for each line. The GPU starts them in order, so the longest come first.
-  Launch launch_over(const Lines& lines, int tile_q, int tile_kv, bool lines_are_keys) {
+  void add_bias_sum(View gradient, sm80::QueryConfig config) {
+    config.stages = config.slices = 1;
+    Sharing sharing = sharing_of(problem_, gradient);
+    // As for one block, so that the sharers are not split.
+    const i64 tiles = cut_into_items(sharing, ceil_div(problem_.seq_q, config.tile_q()),
+                                     ceil_div(problem_.seq_kv, config.tile_kv), 1);
+    const Extents extents = Extents::of_scores(problem_, gradient);
+    writebacks_.redirect(gradient, take_view(plan_, extents, Scalar::kF32, padded(extents.columns), false),
+                         extents);
+    const Variant variant = without_gradients(variant_);
+    Launch launch{.blocks = grid_of(tiles), .shared_bytes = sm80::QueryLayout(config, variant).bytes};
+    launch.set_parameters(sm80::BiasSumParams{common_params(), sharing, gradient});
+    add_launch(std::move(launch), "backward_bias_sum", "sm80/backward_bias_sum.cuh", "sm80::QueryConfig",
+               config, variant, config.tile_kv, "sm80::BiasSumParams");
+  }
+
+  static int grid_of(i64 blocks) {
+    if (blocks > INT_MAX) {
+      throw Unsupported("batch * heads * length is past 2^31 tiles, the most for one call; split the batch.");
+    }
+    return static_cast<int>(blocks);
+  }
+
+  sm80::Params common_params() const {
     sm80::Params params{.problem = problem_,
                         .factors = factors_of(problem_),
                         .threshold = KeepThreshold::of(problem_.dropout.keep),
-                        .schedule = skips_tiles(problem_, variant_)
-                                        ? balanced_schedule(problem_, lines, device_, !lines_are_keys)
-                                        : even_schedule(problem_, lines),
                         .gradients = gradients_,
                         .tiles = tiles_};
+    if (call_.functions != nullptr) params.arguments = call_.functions->arguments(captured_sums_);
+    return params;
+  }
+
+  // A block for each line. The GPU starts them in order, so the longest come first.
+  Launch launch_over(const Lines& lines, int tile_q, int tile_kv, bool lines_are_keys) {
+    sm80::Params params = common_params();
+    params.schedule = skips_tiles(problem_, variant_)
+                          ? balanced_schedule(problem_, lines, device_, !lines_are_keys)
+                          : even_schedule(problem_, lines);
     if (variant_.mapped)
       params.tile_map = add_tile_map(plan_, call_, device_, tile_q, tile_kv, lines_are_keys);
-    if (call_.functions != nullptr) params.arguments = call_.functions->arguments(captured_sums_);
     Launch launch{.blocks = params.schedule.items};
     launch.set_parameters(params);
     return launch;
@@ -111,12 +148,12 @@ class Sm80Pass : TiledPass {
 
   template <class Config>
   void add_launch(Launch launch, const char* pass, const char* header, const char* config_type,
-                  const Config& config, Variant variant, int tile_kv) {
+                  const Config& config, Variant variant, int tile_kv, const char* params = "sm80::Params") {
     variant.dropout_straddles = variant.dropout_straddles || (variant.dropout && tile_kv % 32 != 0);
     instantiate(launch,
                 {.name = pass,
                  .header = header,
-                 .params = "sm80::Params",
+                 .params = params,
                  .threads = config.threads(),
                  .blocks_per_sm = config.blocks_per_sm,
                  .function = std::string("sm80::") + pass},

@@ -20,34 +20,38 @@ struct Shape {
 // on the A100, 99 KB on the rest. If none does, the last shrinks. A thread has 255 registers, which hold
 // row_blocks * (dim / parts + walked) / 2 values, and twice that in the backward kernel. Two row blocks halve
 // the reads of shared memory, which are the limit otherwise.
+// clang-format off
 constexpr Shape kForwardShapes[] = {
-    {2, 64, 4, 2, 64, 2, 2},     {2, 64, 4, 2, 64, 1, 2},                             //
-    {2, 128, 4, 2, 64, 1, 2},    {2, 128, 8, 1, 64, 1, 1},                            //
-    {2, 256, 8, 1, 64, 2, 1},    {2, 256, 8, 1, 64, 1, 1}, {2, 256, 4, 1, 32, 1, 1},  //
-    {2, 512, 8, 1, 32, 1, 1, 2},                                                      //
-    {4, 64, 4, 1, 64, 1, 3},     {4, 64, 4, 1, 32, 1, 2},                             //
-    {4, 128, 4, 1, 64, 1, 2},    {4, 128, 4, 1, 32, 1, 1},                            //
-    {4, 256, 8, 1, 32, 1, 1, 2},                                                      //
+    {2,  64, 4, 2, 64, 2, 2},     {2,  64, 4, 2, 64, 1, 2},
+    {2, 128, 4, 2, 32, 2, 2},     {2, 128, 4, 2, 64, 1, 2},     {2, 128, 8, 2, 32, 1, 1},
+    {2, 256, 8, 1, 64, 2, 1},     {2, 256, 8, 1, 64, 1, 1},     {2, 256, 4, 1, 32, 1, 1},
+    {2, 512, 8, 1, 32, 1, 1, 2},
+    {4,  64, 4, 1, 64, 1, 3},     {4,  64, 4, 1, 32, 1, 2},
+    {4, 128, 4, 1, 64, 1, 2},     {4, 128, 4, 1, 32, 1, 1},
+    {4, 256, 8, 1, 32, 1, 1, 2},
     {4, 512, 4, 1, 32, 1, 1, 4},
 };
-
 constexpr Shape kDqShapes[] = {
-    {2, 64, 4, 2, 32, 2, 2},     {2, 128, 4, 1, 64, 1, 2},    {2, 128, 8, 1, 32, 1, 1},
-    {2, 256, 8, 1, 32, 2, 1},    {2, 512, 4, 1, 32, 1, 1, 2},  //
-    {4, 64, 4, 1, 64, 1, 2},     {4, 128, 8, 1, 32, 2, 1},    {4, 256, 4, 1, 32, 1, 1, 2},
+    {2,  64, 4, 2, 32, 2, 2},
+    {2, 128, 4, 1, 64, 1, 2},     {2, 128, 8, 1, 32, 1, 1},
+    {2, 256, 8, 1, 32, 2, 1},
+    {2, 512, 4, 1, 32, 1, 1, 2},
+    {4,  64, 4, 1, 64, 1, 2},
+    {4, 128, 8, 1, 32, 2, 1},
+    {4, 256, 4, 1, 32, 1, 1, 2},
     {4, 512, 2, 1, 16, 1, 1, 4},
 };
-
 constexpr Shape kBackwardShapes[] = {
-    {2, 64, 4, 2, 32, 2, 2},     {2, 64, 8, 1, 64, 2, 1},                                   //
-    {2, 128, 8, 1, 64, 2, 1},    {2, 128, 8, 1, 64, 1, 1},    {2, 128, 8, 1, 32, 1, 1},     //
-    {2, 256, 2, 2, 64, 2, 1, 4}, {2, 256, 2, 2, 64, 1, 1, 4}, {2, 256, 2, 1, 32, 1, 1, 4},  //
-    {2, 512, 2, 1, 64, 1, 1, 4},                                                            //
-    {4, 64, 4, 1, 64, 1, 2},     {4, 64, 4, 1, 32, 1, 1},                                   //
-    {4, 128, 4, 1, 64, 1, 1, 2},                                                            //
-    {4, 256, 2, 1, 64, 1, 1, 4},                                                            //
+    {2,  64, 4, 2, 32, 2, 2},     {2,  64, 8, 1, 64, 2, 1},
+    {2, 128, 4, 2, 64, 2, 1, 2},  {2, 128, 4, 2, 64, 1, 1, 2},  {2, 128, 8, 1, 32, 1, 1},
+    {2, 256, 2, 2, 64, 2, 1, 4},  {2, 256, 2, 2, 64, 1, 1, 4},  {2, 256, 2, 1, 32, 1, 1, 4},
+    {2, 512, 2, 1, 64, 1, 1, 4},
+    {4,  64, 4, 1, 64, 1, 2},     {4,  64, 4, 1, 32, 1, 1},
+    {4, 128, 4, 1, 64, 1, 1, 2},
+    {4, 256, 2, 1, 64, 1, 1, 4},
     {4, 512, 1, 1, 32, 1, 1, 8},
 };
+// clang-format on
 
 // False if it is as small as can be.
 bool shrink(Shape& shape) {
@@ -154,10 +158,10 @@ std::optional<sm80::BackwardConfig> sm80_backward_config(const Sm80Query& query,
   const TileQuery& tiles = query.tiles;
   const Variant& variant = query.variant;
   return first_that_fits<sm80::BackwardLayout>(kBackwardShapes, query, "backward.", [&](Shape shape) {
-    if (shape.parts == 1) fit_kept_tile(shape, tiles.seq_kv, query);
+    fit_kept_tile(shape, tiles.seq_kv, query);
     // Registers for the hooks.
-    if (shape.parts == 1 && (is_heavy(tiles, variant) || variant.softcap))
-      shape.walked = std::max(shape.walked / 2, 16);
+    if (shape.parts <= 2 && (is_heavy(tiles, variant) || variant.softcap))
+      shape.walked = std::max(shape.walked / 2, 16 * shape.parts);
     while (shape.walked > 16 && shape.walked >= 2 * tiles.seq_q) shape.walked /= 2;
     sm80::BackwardConfig c{.dim = tiles.dim,
                            .dim_v = tiles.dim_v,
@@ -175,8 +179,8 @@ std::optional<sm80::BackwardConfig> sm80_backward_config(const Sm80Query& query,
         tiles.seq_kv > 0 && tiles.seq_kv <= c.tile_kv() && !variant.ragged && !variant.mapped;
     const sm80::DqExit sums = query.device.capability >= 90 ? sm80::kAddFours : sm80::kAddSingles;
     if (wanted.dq) c.dq_exit = holds_all_keys ? sm80::kStoreDq : deterministic ? sm80::kNoDq : sums;
-    override_members("backward.", {{"dq_exit", &c.dq_exit}});
     cut_dq(c);
+    override_members("backward.", {{"dq_exit", &c.dq_exit}});
     return c;
   });
 }

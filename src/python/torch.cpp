@@ -167,7 +167,7 @@ std::optional<Placed> look_at(nb::handle object) {
 
 bool is_negated(nb::handle tensor) { return torch.is_negated(tensor).ptr() == Py_True; }
 
-bool allows_tf32(int device) { return device != Context::kCpu && torch.allows_tf32().ptr() == Py_True; }
+bool allows_tf32(int /*device*/) { return torch.allows_tf32().ptr() == Py_True; }
 
 void* current_stream(int device) {
   if (device == Context::kCpu) return nullptr;

@@ -71,6 +71,15 @@ def test_every_float8_widens_exactly(run):
     assert_same(per_thread(run, "kConvert", data, torch.float16)[:, 12:], expected)
 
 
+def test_a_product_toward_zero_never_overflows(run):
+    data = torch.randn(128, 8)
+    data[:4, 0] = torch.tensor([3e38, -3e38, inf, nan])
+    exact = data[:, 0].double() * 1.5
+    nearest = exact.float()
+    expected = torch.where(nearest.abs() > exact.abs(), nearest.nextafter(torch.zeros(())), nearest)
+    assert_same(per_thread(run, "kBits", data, torch.float32)[:, 5], expected)
+
+
 def test_exchange(run):
     data = random_words()
     value, warp = data[:, 0].long() % 2**32, THREADS // 32
@@ -108,8 +117,6 @@ def test_mma(run, kind, dtype):
     per_word = 4 // dtype.itemsize
     a, b = small_integers(4, 16, 8 * per_word, dtype=dtype), small_integers(4, 8, 8 * per_word, dtype=dtype)
     data = torch.cat([fragments(matrix, per_word) for matrix in (a, b, b)], 1)
-    if dtype == torch.float32:
-        data *= 1 - 2**-13  # which rounding to tf32 undoes, and truncation does not
     expected = fragments(a.float() @ b.float().mT + 1, 2)
     assert_same(per_thread(run, "kMma", data, torch.float32, [kind])[:, :4], expected)
 

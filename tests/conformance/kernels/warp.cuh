@@ -34,7 +34,8 @@ FOVEAL_KERNEL(conformance_warp, Params, 128, 1) {
         ptx::fma(x, y, 1), ptx::multiply(x, y));
   } else if (params.which == kBits) {
     put(u32(ptx::count_bits(in[0])), u32(ptx::lowest_bit(in[0])), u32(ptx::highest_bit(in[0])),
-        ptx::funnel_shift(in[0], in[1], thread), ptx::permute_bytes(in[0], in[1], in[2]));
+        ptx::funnel_shift(in[0], in[1], thread), ptx::permute_bytes(in[0], in[1], in[2]),
+        ptx::multiply_toward_zero(x, 1.5F));
   } else if (params.which == kConvert) {
     const u32 half = ptx::pack<f16>(x, y);
     const u32 brain = ptx::pack<bf16>(x, y);
@@ -62,7 +63,7 @@ FOVEAL_KERNEL(conformance_warp, Params, 128, 1) {
     if (params.number(0) == 0) ptx::mma<f16>(d, in, in + 4);
     if (params.number(0) == 1) ptx::mma<bf16>(d, in, in + 4);
     if (params.number(0) == 2) {
-      for (int n = 0; n < 6; ++n) in[n] = ptx::to_tf32(ptx::as_float(in[n]));
+      for (int n = 0; n < 6; ++n) in[n] |= 0x1FFF;  // bits that the instruction must ignore
       ptx::mma_tf32(d, in, in + 4);
     }
     put(d[0], d[1], d[2], d[3]);

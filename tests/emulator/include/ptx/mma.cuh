@@ -10,10 +10,6 @@ void mma(float* d, const u32* a, const u32* b) {
   emulator::mma(kSame<T, f16> ? Scalar::kF16 : Scalar::kBF16, d, a, b);
 }
 
-inline u32 to_tf32(float value) {
-  const u32 bits = __builtin_bit_cast(u32, value);
-  return __builtin_isnan(value) ? 0x7FFFE000U : (bits + 0x1000U) & 0xFFFFE000U;
-}
 inline void mma_tf32(float* d, const u32* a, const u32* b) { emulator::mma(Scalar::kF32, d, a, b); }
 
 template <int Bytes>
