@@ -1,9 +1,10 @@
-"""Times the Hopper kernels under other tile choices, to make the planner's tables (src/plan/sm90_tiles.cpp).
+"""Times the kernels under other tile choices, to make the planner's tables (src/plan/*_tiles.cpp).
 
 Each line of the candidates file is `cases pass member=value,value ...`. The cases are `foveal bench`'s names,
 groups or patterns, joined by commas; the pass is `forward` or `backward`; the members are those of its config
 in kernels/sm90/config.hpp, or `deterministic`. Every combination of values is checked, and timed beside the
-planner's own choice.
+planner's own choice. For float32, or with FOVEAL_KERNELS=sm80, the members are those of `Shape` in
+src/plan/sm80_tiles.cpp.
 """
 
 import argparse
@@ -86,7 +87,7 @@ def compile_all(sweeps: list[Sweep], report: bool) -> None:
                 kernels = kernels_of(case, passes)
             needs[case.name, which, choice] = kernels if any(which in k.name for k in kernels) else []
     if report:
-        main = {k: key for key, kernels in needs.items() for k in kernels if f"sm90_{key[1]}" in k.name}
+        main = {k: key for key, ks in needs.items() for k in ks if re.search(rf"sm\d+_{key[1]}", k.name)}
         with multiprocessing.get_context("fork").Pool() as pool:
             for (name, which, choice), text in zip(main.values(), pool.imap(ptxas_report, main), strict=True):
                 print(f"{name} {which} {label(choice)}: {text}", flush=True)
