@@ -34,7 +34,12 @@ def launches():
         (seen.forward if gradients is None else seen.backward).append(launch)
         return run(options, tensors, out, statistics, gradients)
 
-    with mock.patch.object(_core, "run", spy):
+    with (
+        mock.patch.object(_core, "run", spy),
+        # A GPU's plain calls would otherwise be replayed, past the spy.
+        mock.patch.object(_core, "run_and_keep", return_value=False),
+        mock.patch("foveal._shortcut._replay", return_value=None),
+    ):
         yield seen
 
 

@@ -1,4 +1,4 @@
-"""Calls on q, k and v alone replay the launches of an earlier call: never those of a different one."""
+"""A pass replays the launches of an earlier one like it: never those of a different one."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,7 +46,7 @@ def both_ways(q, k, v, gradient, wanted="qkv", **arguments):
 @pytest.mark.parametrize("dim", [pytest.param(64, marks=pytest.mark.smoke), 63])
 def test_a_replay_follows_its_tensors(backend, replays, dim):
     shared = aligned(backend, 1, 30, 1, dim)
-    kept = [both_ways(shared, shared, shared, shared)]
+    kept = [both_ways(shared, shared, shared, shared) for _ in range(3)]
     # The CPU's allocator gives the emulator alike aligned results only now and then.
     while min(replays.count(3), replays.count(6)) < 2:
         assert len(kept) < 2000, "nothing is replayed"
@@ -69,14 +69,39 @@ def test_each_difference_between_calls_is_seen(backend, replays, monkeypatch):
         (q, k, v, torch._neg_view(gradient), {}),
         (q, k, v, gradient.transpose(1, 2), {}),
     ]
-    for *tensors, arguments in calls * 2:
-        assert_same(*both_ways(*tensors, **arguments))
-    foveal.attention(q, k, v, causal=True)
+    for *tensors, arguments in calls:
+        first = both_ways(*tensors, **arguments)[1]
+        for _ in range(2):
+            assert_same(both_ways(*tensors, **arguments)[0], first)
+    for _ in range(3):
+        foveal.attention(q, k, v, causal=True)
     with pytest.raises(TypeError, match="causal is 1"):
         foveal.attention(q, k, v, causal=1)
     monkeypatch.setenv("FOVEAL_KERNELS", "none")
     with pytest.raises(ValueError, match="FOVEAL_KERNELS"):
         foveal.attention(q, k, v, causal=True)
+
+
+@pytest.mark.smoke
+@pytest.mark.unpoisoned
+def test_a_replay_with_options_follows_its_tensors_and_numbers(backend, monkeypatch):
+    backend.only_on("cuda", "emulator")
+    # As on a GPU, results are aligned alike.
+    monkeypatch.setattr(foveal._core, "usual_results", lambda *_: (aligned(backend, 1, 30, 1, 64), None))
+
+    def output(q, k, bias, ids, seed, prefix):
+        mask = lambda b, h, i, j: (ids[i] * ids[j] > 0) | (j < prefix)
+        return foveal.attention(q, k, k, bias=bias, mask=mask, dropout=0.2, seed=seed)
+
+    def draw(prefix, is_self=False):
+        q, k = (aligned(backend, 1, 30, 1, 64) for _ in range(2))
+        return q, q if is_self else k, aligned(backend, 30, 30), aligned(backend, 30), 5, prefix
+
+    calls = [draw(prefix, is_self) for prefix in (3, 9) for is_self in (True, False) for _ in range(4)]
+    found = [output(*call) for call in calls]
+    for call, out in zip(calls, found, strict=True):
+        foveal._core.runtime.override_tiles({})  # which drops every kept plan
+        assert torch.equal(out, output(*call))
 
 
 def test_threads_make_the_same_kind_of_call_at_once(backend):

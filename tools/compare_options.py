@@ -92,12 +92,21 @@ def compare_host() -> None:
             sdpa=lambda: scaled_dot_product_attention(*next(moving)),
         )
         scales = itertools.count(0.1, 1e-6)
-        host_times("the same, never replayed", foveal=lambda: ours(scale=next(scales)))
+        host_times(
+            "a new scale each time, so never replayed",
+            foveal=lambda: ours(scale=next(scales)),
+            sdpa=lambda: theirs(scale=next(scales)),
+        )
 
         def prefix_lm(prefix: int = 50) -> Tensor:
             return ours(mask=lambda b, h, i, j: (j <= i) | (j < prefix))
 
         host_times("a new lambda", plain=ours, prefix_lm=prefix_lm)
+        host_times(
+            "a new lambda, never replayed",
+            plain=lambda: ours(scale=next(scales)),
+            prefix_lm=lambda: ours(scale=next(scales), mask=lambda b, h, i, j: (j <= i) | (j < 50)),
+        )
     host_times("forward, with gradients", foveal=ours, sdpa=theirs)
     backward = partial(torch.autograd.grad, inputs=qkv, grad_outputs=torch.randn_like(q), retain_graph=True)
     host_times("backward", foveal=partial(backward, ours()), sdpa=partial(backward, theirs()))

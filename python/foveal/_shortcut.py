@@ -1,8 +1,8 @@
 """The commonest call, on ordinary q, k and v alone, in as few steps as Python allows.
 
 For small inputs the host's time is the whole time. This does what `gather` and `_autograd.run` would do, and
-leaves anything unusual to them. On a GPU, the extension keeps each pass's launches, and replays them for the
-next call with the same shapes, strides and settings.
+leaves anything unusual to them. On a GPU, the extension replays a pass whose shapes, strides and settings
+it has seen, and allocates its results too.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from . import _core
 from ._autograd import differentiate
-from ._call import Options, autocast
+from ._call import Options, Tensors, autocast
 from ._passes import new_gradients, statistics_planes
 
 _OTHER_OPTIONS = Options()[Options._fields.index("biases") :]
@@ -42,28 +42,33 @@ def attend(q: Any, k: Any, v: Any, numbers: Numbers) -> Tensor | None:
         q, k, v = autocast(q), autocast(k), autocast(v)
     tensors = (q, k, v)
     if not (_is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
-        results = _replay(numbers, tensors) or _first_forward(numbers, numbers, tensors)
+        results = _replay(numbers, tensors) or _forward(numbers, numbers, tensors)
         return results and results[0]
     # Launched before the graph's node is made, so that the GPU works meanwhile.
     settings = numbers + (True,)
-    results = _replay(settings, tensors) or _first_forward(settings, numbers, tensors)
+    results = _replay(settings, tensors) or _forward(settings, numbers, tensors)
     return results and _record((numbers, results), q, k, v)
 
 
-def _first_forward(settings: tuple[Any, ...], numbers: Numbers, tensors: tuple[Tensor, ...]) -> Any:
+def _run(settings: tuple[Any, ...], given: Tensors, results: Tensors, *whole_pass: Any) -> None:
+    if not _core.run_and_keep(settings, given, results, whole_pass):
+        _core.run(*whole_pass)
+
+
+def _forward(settings: tuple[Any, ...], numbers: Numbers, tensors: Tensors) -> Any:
     options = _options(numbers)
     planes = 0 if settings is numbers else statistics_planes(options, tensors)
     results = _core.usual_results(tensors, options.layout == "bhsd", False, planes)
-    if results is not None and not _core.run_and_keep(settings, options, tensors + results):
-        _core.run(options, tensors, *results, None)
+    if results is not None:
+        _run(settings, tensors, results, options, tensors, *results, None)
     return results
 
 
-def _first_backward(numbers: Numbers, wanted: tuple[bool, ...], given: tuple[Tensor, ...]) -> Any:
+def _backward(numbers: Numbers, wanted: tuple[bool, ...], given: Tensors) -> Any:
     options, tensors, (out, statistics, out_gradient) = _options(numbers), given[:3], given[3:]
     gradients = _core.usual_gradients(tensors, wanted) or new_gradients(tensors, wanted)
-    if not _core.run_and_keep((*numbers, False, *wanted), options, given + gradients):
-        _core.run(options, tensors, out, statistics, (out_gradient, None, gradients))
+    settings = (*numbers, False, *wanted)
+    _run(settings, given, gradients, options, tensors, out, statistics, (out_gradient, None, gradients))
     return gradients
 
 
@@ -89,7 +94,7 @@ def _backward_in_eager_mode(ctx: Any, gradient: Any) -> Any:
         return _Shortcut.backward(ctx, gradient)
     out, statistics, q, k, v = ctx.saved_tensors
     numbers, needed, given = ctx.numbers, ctx.needs_input_grad, (q, k, v, out, statistics, gradient)
-    dq, dk, dv = _replay(numbers + needed, given) or _first_backward(numbers, needed[1:], given)
+    dq, dk, dv = _replay(numbers + needed, given) or _backward(numbers, needed[1:], given)
     return None, dq, dk, dv
 
 

@@ -1,6 +1,7 @@
 // What running a plan asks of a device. The driver supplies the real one, and the tests an emulated one.
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <span>
 #include <string>
@@ -76,6 +77,7 @@ struct Planned {
   void* workspace = nullptr;  // given
   Call call;                  // of its resources, only the device
   Gradients gradients;
+  std::shared_ptr<const expr::Functions> functions;
   plan::Plan plan;
 };
 void plan_into(Planned* planned);

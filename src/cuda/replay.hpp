@@ -12,11 +12,11 @@ namespace foveal::cuda {
 // For one thread at a time.
 class Replay {
  public:
-  static constexpr std::size_t kMostTensors = 15;
+  static constexpr std::size_t kMostTensors = 31;
   // A plan may depend on its addresses modulo this, so a tensor may move only by a multiple of it.
   static constexpr std::uintptr_t kAlignment = 256;
 
-  // `call(step)` makes one call of the C++ API, with no functions, and with tensor n moved on by
+  // `call(step)` makes one call of the C++ API, with no TileMapStore, and with tensor n moved on by
   // (n + 1) * step bytes. It is planned and not run. The words of the plan that move are the addresses.
   Replay(std::span<const std::uintptr_t> tensors, const std::function<void(std::uintptr_t step)>& call);
   Replay(const Replay&) = delete;

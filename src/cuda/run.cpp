@@ -1,8 +1,10 @@
 // Turns a plan into launches.
 #include <atomic>
 #include <cstring>
+#include <stdexcept>
 
 #include "cuda/device.hpp"
+#include "expr/functions.hpp"
 #include "jit/parallel.hpp"
 
 namespace foveal::cuda {
@@ -19,7 +21,13 @@ const plan::DeviceFacts& facts_for(const Call& call) {
 
 bool recorded(const plan::Plan& plan) {
   if (!recording) return false;
-  for (const plan::Launch& launch : plan.launches) recording->sources.push_back(launch.source());
+  for (const plan::Launch& launch : plan.launches) {
+    recording->sources.push_back(launch.source());
+    // No driver is there to refuse it.
+    if (launch.shared_bytes > recording->facts.shared_bytes)
+      throw std::logic_error(recording->sources.back().name +
+                             " asks for more shared memory than the GPU has.");
+  }
   return true;
 }
 
@@ -68,6 +76,8 @@ void keep_plan(Planned& into, const Call& call, const plan::DeviceFacts& facts) 
   into.call.problem = call.problem;
   into.call.resources.device = call.resources.device;
   if (call.gradients != nullptr) into.call.gradients = &(into.gradients = *call.gradients);
+  if (call.functions != nullptr) into.functions = std::make_shared<const expr::Functions>(*call.functions);
+  into.call.functions = into.functions.get();
 }
 
 }  // namespace

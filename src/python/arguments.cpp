@@ -117,8 +117,8 @@ Function read_function(TorchCall& torch, const char* tensor_name, nb::handle fun
   return read;
 }
 
-std::optional<Tensor> optional_result(nb::handle object) {
-  return object.is_none() ? std::nullopt : std::optional(TorchCall::read_result(object));
+std::optional<Tensor> optional_result(const TorchCall& torch, nb::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(torch.read_result(object));
 }
 
 Tensor plane_of(const Tensor& stacked, std::int64_t plane) {
@@ -245,18 +245,18 @@ void Arguments::read_outputs(nb::handle out, nb::handle statistics) {
 
 void Arguments::read_gradients(nb::handle of_out, nb::handle of_lse, const nb::tuple& wanted) {
   for (std::size_t slot = kFirstBias; slot < wanted.size(); ++slot) {
-    other_gradients_.push_back(optional_result(item(wanted, slot)));
+    other_gradients_.push_back(optional_result(torch_, item(wanted, slot)));
   }
   other_gradients_.resize(biases_.size() + inputs.mask_function.tensors.size() +
                           inputs.score_mod.tensors.size());
   const std::span<const std::optional<Tensor>> others = other_gradients_;
   gradients = {.out = torch_.read("the gradient of out", of_out),
                .lse = torch_.read_optional("the gradient of lse", of_lse),
-               .q = optional_result(item(wanted, kQ)),
-               .k = optional_result(item(wanted, kK)),
-               .v = optional_result(item(wanted, kV)),
-               .alibi_slopes = optional_result(item(wanted, kAlibiSlopes)),
-               .sinks = optional_result(item(wanted, kSinks)),
+               .q = optional_result(torch_, item(wanted, kQ)),
+               .k = optional_result(torch_, item(wanted, kK)),
+               .v = optional_result(torch_, item(wanted, kV)),
+               .alibi_slopes = optional_result(torch_, item(wanted, kAlibiSlopes)),
+               .sinks = optional_result(torch_, item(wanted, kSinks)),
                .biases = others.first(biases_.size()),
                .captured = others.last(inputs.score_mod.tensors.size())};
 }

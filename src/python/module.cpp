@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "python/arguments.hpp"
+#include "python/pass.hpp"
 
 namespace foveal::python {
 
@@ -29,39 +29,24 @@ void translate(const std::exception_ptr& error, void* /*payload*/) {
   }
 }
 
-// Calls `action(inputs, outputs, gradients, context)`. `given` is None in the forward pass, and in the
-// backward pass (the gradient of out, the gradient of lse, the tensors to fill).
-template <class Action>
-auto with_pass(const nb::tuple& options, const nb::tuple& tensors, nb::handle out, nb::handle statistics,
-               nb::handle given, Action action) {
-  TorchCall torch;
-  Arguments arguments(torch, options, tensors);
-  arguments.read_outputs(out, statistics);
-  if (!given.is_none()) arguments.read_gradients(given[0], given[1], nb::cast<nb::tuple>(given[2]));
-  const Context context = torch.context();
-  const nb::gil_scoped_release unlocked;
-  return action(arguments.inputs, arguments.outputs, arguments.gradients ? &*arguments.gradients : nullptr,
-                context);
-}
-
 void run_pass(const nb::tuple& options, const nb::tuple& tensors, nb::handle out, nb::handle statistics,
               nb::handle given) {
-  with_pass(options, tensors, out, statistics, given,
-            [](const Inputs& inputs, const Outputs& outputs, const GradientTensors* gradients,
-               const Context& context) {
-              gradients != nullptr ? backward(inputs, outputs, *gradients, context)
-                                   : forward(inputs, outputs, context);
-            });
+  const Pass pass{options, tensors, out, statistics, given};
+  if (run_kept(pass)) return;
+  TorchCall torch;
+  run_afresh(torch, pass);
 }
 
 void precompile_pass(const nb::tuple& options, const nb::tuple& tensors, nb::handle out,
                      nb::handle statistics, nb::handle given) {
-  with_pass(options, tensors, out, statistics, given, precompile);
+  TorchCall torch;
+  with_pass(torch, {options, tensors, out, statistics, given}, precompile);
 }
 
 nb::dict explain_pass(const nb::tuple& options, const nb::tuple& tensors, nb::handle out,
                       nb::handle statistics, nb::handle given) {
-  return fields_of(with_pass(options, tensors, out, statistics, given, explain));
+  TorchCall torch;
+  return fields_of(with_pass(torch, {options, tensors, out, statistics, given}, explain));
 }
 
 template <void (*Check)(const Inputs&)>

@@ -1,5 +1,6 @@
 #include "python/torch.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <string>
@@ -165,6 +166,8 @@ std::optional<Placed> look_at(nb::handle object) {
   return Placed{convert(view), device_of(view)};
 }
 
+Tensor tensor_of(nb::handle object) { return convert(view_of(object)); }
+
 bool is_negated(nb::handle tensor) { return torch.is_negated(tensor).ptr() == Py_True; }
 
 bool allows_tf32(int /*device*/) { return torch.allows_tf32().ptr() == Py_True; }
@@ -201,7 +204,7 @@ void* new_workspace(const Blueprint& blueprint, nb::object& owner) {
   owner = torch.test_allocate
               ? torch.test_allocate(blueprint.arguments_[0][0], device_name(blueprint.device_).c_str())
               : blueprint.make();
-  return aligned(TorchCall::read_result(owner).data);
+  return aligned(tensor_of(owner).data);
 }
 
 Tensor TorchCall::read(const char* name, nb::handle object) {
@@ -220,10 +223,14 @@ Tensor TorchCall::read(const char* name, nb::handle object) {
                        " is on " + device_name(device_) + "; move it with .to(\"" + device_name(device_) +
                        "\").");
   }
-  return convert(view);
+  return displaced(object, convert(view));
 }
 
-Tensor TorchCall::read_result(nb::handle object) { return convert(view_of(object)); }
+Tensor TorchCall::displaced(nb::handle object, Tensor tensor) const {
+  if (const auto found = std::ranges::find(displaced_, object.ptr()); found != displaced_.end())
+    tensor.data = static_cast<std::byte*>(tensor.data) + (found - displaced_.begin() + 1) * step_;
+  return tensor;
+}
 
 Tensor TorchCall::describe(nb::handle dtype_and_shape) {
   static double never_read = 0;

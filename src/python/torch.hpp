@@ -23,6 +23,8 @@ struct Placed {
 };
 // Empty if the extension cannot see its memory.
 std::optional<Placed> look_at(nb::handle object);
+// For one that is known to have memory.
+Tensor tensor_of(nb::handle object);
 bool is_negated(nb::handle tensor);
 bool allows_tf32(int device);
 void* current_stream(int device);
@@ -63,7 +65,12 @@ class TorchCall {
     return object.is_none() ? std::nullopt : std::optional(read(name, object));
   }
   // For a tensor that the front end has just allocated on the call's device.
-  static Tensor read_result(nb::handle object);
+  Tensor read_result(nb::handle object) const { return displaced(object, tensor_of(object)); }
+  // For plans that never run: `objects[n]` is read as if it lay (n + 1) * step bytes further on.
+  void displace(std::span<PyObject* const> objects, std::uintptr_t step) {
+    displaced_ = objects;
+    step_ = step;
+  }
   // For checks alone: tensors may then lie on any device, or be (dtype, shape) with no memory.
   void only_describe() { only_describe_ = true; }
 
@@ -73,12 +80,15 @@ class TorchCall {
   Context context();
 
  private:
+  Tensor displaced(nb::handle object, Tensor tensor) const;
   Tensor describe(nb::handle dtype_and_shape);
   void* allocate(std::size_t bytes);
 
   const char* first_name_ = nullptr;
   int device_ = Context::kCpu;
   bool only_describe_ = false;
+  std::span<PyObject* const> displaced_;
+  std::uintptr_t step_ = 0;
   // torch reuses memory in stream order, so workspace can go as soon as the work is queued.
   std::vector<nb::object> kept_;
   std::vector<std::vector<std::int64_t>> shapes_;
