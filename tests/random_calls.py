@@ -18,11 +18,13 @@ import math
 import random
 import sys
 import time
+from functools import partial
 
 import torch
 
 import foveal
-from support import FLOATS, HALVES, Backend, Capturing, assert_same, check, poisoned, run
+from cache_cases import FLOAT8, Served, rotary_tables
+from support import FLOATS, HALVES, Backend, Capturing, check, poisoned, run
 
 OPTIONS = (
     *("causal", "window", "bias", "biases", "mask", "mask function", "score_mod", "softcap", "alibi_slopes"),
@@ -106,10 +108,13 @@ class Kind:
         torch.manual_seed(self.number << 20 | number)
         return _Call(self, random.Random(f"draw {self.number} {number}")).arguments
 
+    def try_draw(self, number, with_reference=True):
+        _try_call(self.call(number), self.backend.device, with_reference)
+
 
 class _Call:
     def __init__(self, kind, draw):
-        self.kind, self.backend, self.draw = kind, kind.backend, draw
+        self.kind, self.backend, self.draw = kind, Backend("cpu"), draw
         self.real = torch.promote_types(kind.dtype, torch.float32)
         self.arguments = {}
         self.draw_sizes()
@@ -202,8 +207,9 @@ class _Call:
         self.offer("mask", scattered(mask, draw))
         if "mask function" in options:
             ids = backend.ints(sorted(draw.choices(range(4), k=max(self.longest) + 999)))
-            function = self.fixed("mask function").choice(MASKS)(draw.randint(0, self.longest[1]), ids)
-            self.arguments["mask"] = foveal.Mask(function) if self.fixed("kept").random() < 0.3 else function
+            make = partial(self.fixed("mask function").choice(MASKS), draw.randint(0, self.longest[1]))
+            is_kept = self.fixed("kept").random() < 0.3
+            self.arguments["mask"] = Capturing(lambda t: foveal.Mask(make(t)) if is_kept else make(t), ids)
         table = backend.randn(self.heads, 9, dtype=self.real)
         self.offer("score_mod", Capturing(self.fixed("score_mod").choice(SCORES), table))
         slopes = backend.randn(*draw.choice([(), self.batch]), self.heads, dtype=self.real).abs() / 16
@@ -218,7 +224,7 @@ class _Call:
             used[
                 n % len(used), first + (starts[n] if starts else 0) : first + (ends[n] if ends else rows)
             ] = True
-        return x.masked_fill(~used.view(*self.qkv_batch, -1, 1, 1).to(x.device), math.nan)
+        return x.masked_fill(~used.view(*self.qkv_batch, -1, 1, 1), math.nan)
 
     def draw_qkv(self):
         draw, kind = self.draw, self.kind
@@ -239,17 +245,116 @@ class _Call:
             self.arguments[name] = scattered(x, draw, may_share=not spoils)
 
 
-def try_call(call, with_reference=True):
-    call = dict(call)
-    gradient, through_lse = call.pop("out_gradient"), call.pop("through_lse", False)
+class CacheKind(Kind):
+    """The same for `attention_with_cache`."""
+
+    def try_draw(self, number, with_reference=True):
+        torch.manual_seed(self.number << 20 | number)
+        draw, fixed = random.Random(f"draw {self.number} {number}"), random.Random(f"cache {self.number}")
+        served = self._served(draw, fixed)
+        arguments = self._arguments(served, draw, fixed)
+        if with_reference:
+            served.check(**arguments)
+        else:
+            assert not served.run(**arguments).isnan().any(), "NaN in the output"
+
+    def _served(self, draw, fixed):
+        batch, kv_heads = draw.randint(1, 5), draw.randint(1, 3)
+        lens = [draw.choice([0, *draw.choices(range(32 * self.steps[1]), k=5)]) for _ in range(batch)]
+        queries = most = fixed.choice([1, 1, 1, 2, 5, 16, 70])
+        added = fixed.choice([0, queries, queries, 3])
+        if "packed" in self.options:
+            queries = [most, *(draw.choice([0, 1, most]) for _ in lens[1:])]
+            added = added and queries
+        served = Served(
+            self.backend,
+            lens,
+            queries,
+            added,
+            page_size=fixed.choice([None, draw.choice([1, 3, 16, 24, 64, 256])]),
+            heads=kv_heads * fixed.choice([1, 2, 4, 7, 8, 20]),
+            kv_heads=kv_heads,
+            dim=self.dim,
+            dim_v=self.dim_v,
+            dtype=self.dtype,
+            stored=FLOAT8 if self.dtype != torch.float64 and fixed.random() < 0.2 else None,
+            spare=draw.choice([1, 1, 5, 500]),
+            integers=draw.choice([torch.int32, torch.int64]),
+        )
+        served.q = scattered(served.q * draw.choice([1, 1, 0.1, 3]), draw)
+        if fixed.random() < 0.3 and served.stored is None:
+            served.k_cache, served.v_cache = (
+                scattered(x, draw, False) for x in (served.k_cache, served.v_cache)
+            )
+        served.arguments = {name: scattered(x, draw, False) for name, x in served.arguments.items()}
+        return served
+
+    def _arguments(self, served, draw, fixed):
+        backend, batch, heads = self.backend, len(served.lens), served.heads
+        real = torch.promote_types(self.dtype, torch.float32)
+
+        def per_score():
+            sizes = batch, heads, max(served.q_counts)
+            return *(size if fixed.random() < 0.6 else 1 for size in sizes), served.capacity
+
+        offers = {
+            "causal": True,
+            "window": (draw.randint(0, served.capacity), draw.choice([0, 3, None])),
+            "softcap": draw.choice([3.0, 50.0]),
+            "scale": draw.choice([0.3, -1, 0]) * self.dim**-0.5,
+            "bias": scattered(backend.randn(*per_score(), dtype=self.dtype), draw),
+            "mask": scattered(backend.coins(*per_score(), true=draw.choice([0.02, 0.9])), draw),
+            "score_mod": fixed.choice(SCORES)(backend.randn(heads, 9, dtype=real)),
+            "alibi_slopes": backend.randn(heads, dtype=real).abs() / 16,
+            "sinks": backend.randn(heads, dtype=real),
+            "kv_starts": backend.ints([draw.randint(0, n) for n in served.lens]),
+            "deterministic": True,
+        }
+        arguments = {name: value for name, value in offers.items() if name in self.options}
+        if "mask function" in self.options:
+            arguments["mask"] = fixed.choice(MASKS[:2])(draw.randint(0, served.capacity), None)
+        if served.added and self.dim > 1 and fixed.random() < 0.4:
+            arguments |= rotary_tables(backend, served.capacity + 70, draw.randint(1, self.dim // 2), real)
+            arguments["rotary_interleaved"] = draw.random() < 0.5
+        return arguments | ({"k_scale": 0.7, "v_scale": 3.0} if served.stored else {})
+
+
+def _moved(value, device):
+    """With the same strides and offset, in a storage of the same size."""
+    if isinstance(value, Capturing):
+        return Capturing(value.make, *_moved(value.tensors, device))
+    if isinstance(value, (tuple, list)):
+        return type(value)(_moved(item, device) for item in value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    arena = value.as_strided((value.untyped_storage().nbytes() // value.itemsize,), (1,), 0)
+    return arena.to(device, copy=True, non_blocking=True).as_strided(
+        value.shape, value.stride(), value.storage_offset()
+    )
+
+
+def _try_call(call, device, with_reference):
+    """All but foveal's own work is on the CPU, where a memory checker does not slow it."""
+    held = []
+
+    def runner(q, k, v, **arguments):
+        """The first run is planned, the second is kept, and the third is a replay at other addresses."""
+        for _ in range(3 if device == "cuda" else 2):
+            given = {name: _moved(x, device) for name, x in {"q": q, "k": k, "v": v, **arguments}.items()}
+            held.append((given, run(**given)))
+        first, *later = ({name: x.cpu() for name, x in results.items()} for _, results in held)
+        assert not [name for name, x in first.items() if x.isnan().any()], "NaN in a result"
+        for again in later:
+            for name, x in first.items():
+                if call.get("deterministic") or name in ("out", "lse"):
+                    assert torch.equal(x, again[name]), f"{name} does not repeat"
+        return later[-1]
+
     if with_reference:
-        first = check(**call, out_gradient=gradient, through_lse=through_lse)
+        check(**call, runner=runner)
     else:
-        first = run(**call, upstream=[gradient])
-        assert not [name for name, result in first.items() if result.isnan().any()], "NaN in a result"
-    again = run(**call, upstream=[gradient])
-    repeated = first if call.get("deterministic") and not through_lse else ("out", "lse")
-    assert_same(*({name: results[name] for name in repeated} for results in (first, again)))
+        own = {name: value for name, value in call.items() if name not in ("out_gradient", "through_lse")}
+        runner(**own, upstream=[call["out_gradient"]])
 
 
 def main():
@@ -264,6 +369,7 @@ def main():
     parser.add_argument("--draws", type=int, default=30, help="how many draws of each kind")
     parser.add_argument("--longest", type=int, default=1200, help="the greatest length")
     parser.add_argument("--no-reference", action="store_true", help="only run, as under a memory checker")
+    parser.add_argument("--cache", action="store_true", help="call attention_with_cache")
     given = parser.parse_args()
     end, failures = time.monotonic() + given.seconds, 0
     with contextlib.ExitStack() as stack:
@@ -271,12 +377,15 @@ def main():
             stack.enter_context(__import__("emulator").installed())
         stack.enter_context(poisoned())
         for number in range(given.kind, given.kind + given.kinds):
-            kind, passed = Kind(number, Backend(given.backend), given.longest), 0
+            kind, passed = (
+                (CacheKind if given.cache else Kind)(number, Backend(given.backend), given.longest),
+                0,
+            )
             for draw in range(given.draw, given.draw + given.draws):
                 if time.monotonic() > end:
                     sys.exit(failures > 0)
                 try:
-                    try_call(kind.call(draw), not given.no_reference)
+                    kind.try_draw(draw, not given.no_reference)
                     passed += 1
                 except Exception as error:
                     verdict = "NEAR" if getattr(error, "excess", math.inf) < 2 else "FAILED"

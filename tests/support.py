@@ -164,10 +164,10 @@ def run(q, k, v, *, wanted=None, upstream=None, **arguments):
     return _results(out, lse, leaves, upstream or [torch.ones_like(out)])
 
 
-def check(q, k, v, *, wanted=None, out_gradient=None, through_lse=False, **arguments):
+def check(q, k, v, *, wanted=None, out_gradient=None, through_lse=False, runner=run, **arguments):
     """Holds a call's output, LSE and gradients to the accuracy rule, and returns them as `run` does.
 
-    `wanted` names the arguments that get gradients: by default, all that can.
+    `wanted` names the arguments that get gradients: by default, all that can. `runner` stands in for `run`.
     """
     everything = {"q": q, "k": k, "v": v, **arguments}
     qkv, wide, leaves = _prepared(everything, wanted, widen=True)
@@ -180,7 +180,7 @@ def check(q, k, v, *, wanted=None, out_gradient=None, through_lse=False, **argum
 
     qkv, narrow, leaves = _prepared(everything, wanted, widen=False)
     plain = _results(*foveal.reference(*qkv, **narrow, return_lse=True), leaves, upstream)
-    ours = run(q, k, v, wanted=wanted, upstream=upstream, **arguments)
+    ours = runner(q, k, v, wanted=wanted, upstream=upstream, **arguments)
 
     failures = []
     for name, result in ours.items():

@@ -4,9 +4,8 @@ from functools import partial
 
 import pytest
 
-import emulator
-from foveal import _cache, _core
-from random_calls import Kind, try_call
+from foveal import _cache
+from random_calls import CacheKind, Kind
 from support import Backend, run
 
 KINDS = {"cpu": 40, "cuda": 6, "emulator": 4}
@@ -18,7 +17,16 @@ def test_random_calls(backend, number):
         backend.only_on("cpu")
     kind = Kind(1000 + number, backend, longest=600 if backend.name == "cuda" else 100)
     for draw in range(8 if backend.name == "cuda" else 2):
-        try_call(kind.call(draw))
+        kind.try_draw(draw)
+
+
+@pytest.mark.parametrize("number", range(20))
+def test_random_calls_with_a_cache(backend, number):
+    if number >= KINDS[backend.name] // 2:
+        backend.only_on("cpu")
+    kind = CacheKind(2000 + number, backend, longest=600 if backend.name == "cuda" else 100)
+    for draw in range(8 if backend.name == "cuda" else 2):
+        kind.try_draw(draw)
 
 
 def test_random_calls_have_a_plan_on_every_gpu():
@@ -26,6 +34,5 @@ def test_random_calls_have_a_plan_on_every_gpu():
         call = Kind(number, Backend("cpu"), longest=300).call(0)
         call.pop("through_lse", None)
         both_passes = partial(run, upstream=[call.pop("out_gradient")], **call)
-        for capability, shared_bytes in emulator.SHARED_BYTES.items():
-            facts = _core.runtime.DeviceFacts(capability=capability, shared_bytes=shared_bytes)
-            assert _cache.sources(both_passes, facts)
+        for capability in (60, 80, 86, 90):
+            assert _cache.sources(both_passes, _cache.facts_for(capability))
