@@ -67,7 +67,10 @@ def test_every_head_size_and_length_has_tiles_that_fit():
         dims, [(1, 40), (40, 380), (200, 200), (2000, 100), (2000, 2000)], [False, True], [False, True]
     ):
         shapes = [(4, seq_q, 8, dim), (4, seq_kv, 8, dim), (4, seq_kv, 8, dim_v), (1, 8, seq_q, seq_kv)]
-        q, k, v, bias = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+        dtypes = [*[torch.bfloat16] * 3, torch.float32 if dim % 16 else torch.bfloat16]
+        q, k, v, bias = (
+            torch.empty(s, dtype=t, requires_grad=True) for s, t in zip(shapes, dtypes, strict=True)
+        )
         options = {"bias": bias, "softcap": 30.0, "dropout": 0.1, "seed": 1} if heavy else {}
         options["deterministic"] = deterministic
 
@@ -131,6 +134,12 @@ def test_lines_are_cut_where_they_are_too_few_for_the_gpu(backend, seq_q, seq_kv
     qkv = backend.qkv(1, seq_q, seq_kv, heads=heads, kv_heads=1, dim=60)
     with emulator.installed(multiprocessors=16) if backend.name == "emulator" else contextlib.nullcontext():
         check(*qkv, causal=seq_q == seq_kv)
+
+
+@pytest.mark.parametrize(("batch", "seq_kv"), [(5, 300), (1, 44)])
+def test_a_float32_bias_is_streamed(backend, batch, seq_kv):
+    bias = torch.randn(1, 2, 150, seq_kv, device=backend.device)
+    check(*backend.qkv(batch, 150, seq_kv), bias=bias, causal=True)
 
 
 def test_a_precise_call_follows_maxima_that_grow_past_its_parked_sums(backend):

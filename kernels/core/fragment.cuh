@@ -76,6 +76,12 @@ FOVEAL_INLINE void scale_and_add(Fragment<Columns>& scores, float scale,
   }
 }
 
+template <int Columns>
+FOVEAL_INLINE void scale_and_add(Fragment<Columns>& scores, float scale, const Fragment<Columns>& bias) {
+  FOVEAL_UNROLL
+  for (int e = 0; e < Columns / 2; ++e) scores[e] = ptx::fma(scores[e], scale, bias[e]);
+}
+
 // Over the four lanes that share a row.
 FOVEAL_INLINE float row_max(float value) {
   value = ptx::max(value, ptx::shuffle_xor(value, 1));

@@ -21,19 +21,12 @@ FOVEAL_INLINE BatchIndex batch_index(const Problem& problem, int batch) {
 
 template <Variant V, int Columns>
 using StreamedBias =
-    PackedFragment<ElementOf<V.streams_bias() ? V.bias[V.streamed_bias].type : V.element>, Columns>;
+    Choose<V.bias_words() == 2, Fragment<Columns>,
+           PackedFragment<ElementOf<V.streams_bias() ? V.bias[V.streamed_bias].type : V.element>, Columns>>;
 
 // An element of the gradient of sinks, of slopes, or of a bias that all queries share.
-template <bool Exact>
-struct SmallSumOf {
-  using Type = float;
-};
-template <>
-struct SmallSumOf<true> {
-  using Type = ExactSum<float>;
-};
 template <Variant V>
-using SmallSum = typename SmallSumOf<V.exact_sums>::Type;
+using SmallSum = Choose<V.exact_sums, ExactSum<float>, float>;
 
 FOVEAL_INLINE void add_small(float* sum, float term) { ptx::add(sum, term); }
 FOVEAL_INLINE void add_small(ExactSum<float>* sum, float term) { add_exactly(sum, term); }

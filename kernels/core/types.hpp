@@ -67,6 +67,17 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool First, class A, class B>
+struct ChosenType {
+  using Type = A;
+};
+template <class A, class B>
+struct ChosenType<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Choose = typename ChosenType<First, A, B>::Type;
+
 template <class T>
 FOVEAL_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

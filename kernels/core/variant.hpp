@@ -45,6 +45,10 @@ struct Variant {
   BiasKind bias[kMaxBiases];
 
   FOVEAL_INLINE constexpr bool streams_bias() const { return streamed_bias < biases; }
+  // The 16-bit words of each of its elements.
+  FOVEAL_INLINE constexpr int bias_words() const {
+    return streams_bias() ? size_of(bias[streamed_bias].type) / 2 : 1;
+  }
   FOVEAL_INLINE constexpr int streamed_gradient() const {
     for (int n = 0; n < biases; ++n) {
       if (bias[n].gradient == BiasGradient::kStreamed) return n;

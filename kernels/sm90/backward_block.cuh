@@ -41,7 +41,7 @@ struct BackwardBlock {
   const SharedTile<kTileKv, C.dim_v> v_tiles{base + kLayout.v};
   const SharedTile<kTileQ, C.dim> q_tiles{base + kLayout.q};
   const SharedTile<kTileQ, C.dim_v> dout_tiles{base + kLayout.dout};
-  const SharedTile<kTileQ, kTileKv> bias_tiles{base + kLayout.bias};
+  const SharedTile<kTileQ, kTileKv * V.bias_words()> bias_tiles{base + kLayout.bias};
   const SharedTile<kTileQ, kTileKv> ds_tiles{base + kLayout.ds};
   WorkQueue<Work> works{base + kLayout.control};
   Pipeline<C.kv_stages> kv{base + kLayout.control, 1};
@@ -136,7 +136,8 @@ struct BackwardBlock {
         load_queries(coordinates(common.q_steps, batch, head, row), first_tile + walk.tile);
         load_next(dout, dout_tiles, params.dout, coordinates(common.out_steps, batch, head, row));
         if constexpr (V.streams_bias()) {
-          load_next(bias, bias_tiles, params.bias, coordinates(common.bias_steps, batch, head, query, key),
+          load_next(bias, bias_tiles, params.bias,
+                    coordinates(common.bias_steps, batch, head, query, key * V.bias_words()),
                     bias_eviction(common));
         }
       }

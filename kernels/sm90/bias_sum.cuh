@@ -34,7 +34,7 @@ struct BiasSumBlock {
   const SharedTile<kTileQ, C.dim_v> dout_tiles{base + kLayout.dout};
   const SharedTile<kTileKv, C.dim> k_tiles{base + kLayout.k};
   const SharedTile<kTileKv, C.dim_v> v_tiles{base + kLayout.v};
-  const SharedTile<kTileQ, kTileKv> bias_tiles{base + kLayout.bias};
+  const SharedTile<kTileQ, kTileKv * V.bias_words()> bias_tiles{base + kLayout.bias};
   WorkQueue<Work> works{base + kLayout.control};
   Pipeline<C.stages> operands{base + kLayout.control, 1};
   Pipeline<C.bias_stages> bias{base + kLayout.control, 2};
@@ -80,7 +80,7 @@ struct BiasSumBlock {
       load_operands(batch, unit, sequence, query, key);
       if (V.streams_bias() && !opened) {
         load_next(bias, bias_tiles, params.bias,
-                  coordinates(common.bias_steps, batch, unit.head, query, key));
+                  coordinates(common.bias_steps, batch, unit.head, query, key * V.bias_words()));
       }
       opened = true;
     }

@@ -63,7 +63,9 @@ struct ForwardLayout {
         k(dout + c.holds_dout * c.q_stages * tile_bytes(c.tile_q(), c.dim_v)),
         v(k + c.k_stages * tile_bytes(c.tile_kv, c.dim)),
         bias(v + c.v_stages * tile_bytes(c.tile_kv, c.dim_v)),
-        out(bias + (variant.streams_bias() ? c.bias_stages * tile_bytes(c.tile_q(), c.tile_kv) : 0)),
+        out(bias + (variant.streams_bias()
+                        ? c.bias_stages * tile_bytes(c.tile_q(), c.tile_kv * variant.bias_words())
+                        : 0)),
         control(out + (c.stages_out != 0 ? tile_bytes(c.tile_q(), c.dim_v) : 0)),
         bytes(control + kControlBytes) {}
 };
@@ -126,7 +128,9 @@ struct BackwardLayout {
         q(v + (c.uses_ds != 0 ? c.kv_stages * tile_bytes(c.tile_kv(), c.dim_v) : 0)),
         dout(q + c.q_stages * tile_bytes(c.tile_q, c.dim)),
         bias(dout + c.dout_stages * tile_bytes(c.tile_q, c.dim_v)),
-        ds(bias + (variant.streams_bias() ? c.bias_stages * tile_bytes(c.tile_q, c.tile_kv()) : 0)),
+        ds(bias + (variant.streams_bias()
+                       ? c.bias_stages * tile_bytes(c.tile_q, c.tile_kv() * variant.bias_words())
+                       : 0)),
         stats(ds + (shares_ds(c, variant) ? c.ds_stages * tile_bytes(c.tile_q, c.tile_kv()) : 0)),
         keep(stats + c.q_stages * stat_planes(variant) * c.tile_q * 4),
         control(keep + (variant.dropout ? c.q_stages * c.tile_q * c.tile_kv() / 8 : 0)),
@@ -161,7 +165,9 @@ struct BiasSumLayout {
         k(dout + c.stages * tile_bytes(c.tile_q(), c.dim_v)),
         v(k + c.stages * tile_bytes(c.tile_kv, c.dim)),
         bias(v + c.stages * tile_bytes(c.tile_kv, c.dim_v)),
-        stats(bias + (variant.streams_bias() ? c.bias_stages * tile_bytes(c.tile_q(), c.tile_kv) : 0)),
+        stats(bias + (variant.streams_bias()
+                          ? c.bias_stages * tile_bytes(c.tile_q(), c.tile_kv * variant.bias_words())
+                          : 0)),
         control(stats + c.stages * c.stat_tiles() * stat_planes(variant) * c.stat_tile * 4),
         bytes(control + kControlBytes) {}
 };

@@ -34,7 +34,7 @@ struct ForwardBlock {
   const SharedTile<kTileQ, C.dim_v> dout_tiles{base + kLayout.dout};
   const SharedTile<kTileKv, C.dim> k_tiles{base + kLayout.k};
   const SharedTile<kTileKv, C.dim_v> v_tiles{base + kLayout.v};
-  const SharedTile<kTileQ, kTileKv> bias_tiles{base + kLayout.bias};
+  const SharedTile<kTileQ, kTileKv * V.bias_words()> bias_tiles{base + kLayout.bias};
   const SharedTile<16, C.dim_v> out_tiles{base + kLayout.out};  // one for each warp
   WorkQueue<Work> works{base + kLayout.control};
   Pipeline<C.q_stages> q{base + kLayout.control, 1};
@@ -99,7 +99,8 @@ struct ForwardBlock {
       const int key = walk.tile * kTileKv;
       load_next(k, k_tiles, params.k, coordinates(common.k_steps, batch, kv_head, sequence.kv_first + key));
       if constexpr (kStreamsBias) {
-        load_next(bias, bias_tiles, params.bias, coordinates(common.bias_steps, batch, item.head, query, key),
+        load_next(bias, bias_tiles, params.bias,
+                  coordinates(common.bias_steps, batch, item.head, query, key * V.bias_words()),
                   bias_eviction(common));
       }
       load_next(v, v_tiles, params.v, coordinates(common.v_steps, batch, kv_head, sequence.kv_first + key));
@@ -111,7 +112,7 @@ struct ForwardBlock {
     if (ptx::elect_one()) {
       const u32 barrier = bias.expect(C.bias_stages * bias_tiles.kBytes);
       FOVEAL_NO_UNROLL
-      for (int tile = 0; tile < C.bias_stages; ++tile, at.column += kTileKv)
+      for (int tile = 0; tile < C.bias_stages; ++tile, at.column += kTileKv * V.bias_words())
         bias_tiles[tile].load(params.bias, at, barrier);
     }
     bias.advance();

@@ -122,6 +122,24 @@ struct SharedTile {
     }
   }
 
+  // Of a tile whose words are the halves of floats.
+  template <bool Transposed, int Width>
+  FOVEAL_INLINE void read(int first, Fragment<Width>& fragment) const {
+    FOVEAL_UNROLL
+    for (int e = 0; e < Width / 2; e += Transposed ? 1 : 2) {
+      const int own = first + lane_row() + 8 * half_of(e);
+      if constexpr (Transposed) {
+        fragment[e] = ptx::load_shared<float>(address(lane_column() + e % 2, 2 * own) + offset(e / 4 * 8, 0));
+      } else {
+        const u32 corner = address(own, 2 * lane_column()) - base;
+        const Floats2 pair = ptx::load_shared<Floats2>(base + (corner ^ (4 * column_of(e) % kRowBytes)) +
+                                                       2 * column_of(e) / kSlab * kSlabBytes);
+        fragment[e] = pair.x;
+        fragment[e + 1] = pair.y;
+      }
+    }
+  }
+
   // By a warp: sends its fragment to global memory through the tile's 16 rows from `first`, as one box high.
   template <class T>
   FOVEAL_INLINE void send(int first, const PackedFragment<T, Columns>& fragment, const TensorMap& map,

@@ -61,6 +61,19 @@ sm90::MapSteps Sm90Pass::add_map(Launch& launch, std::size_t offset, const View&
   return steps;
 }
 
+// The copy engine moves a float as two 16-bit words.
+sm90::MapSteps Sm90Pass::add_bias_map(Launch& launch, std::size_t offset, int tile_q, int tile_kv) const {
+  const int words = variant_.bias_words();
+  View bias = problem_.bias[variant_.streamed_bias];
+  Extents extents = Extents::of_scores(problem_, bias);
+  extents.columns *= words;
+  bias.type = variant_.element;
+  bias.row_stride *= words;
+  bias.head_stride *= words;
+  for (i64& stride : bias.batch_stride) stride *= words;
+  return add_map(launch, offset, bias, extents, tile_q, tile_kv * words);
+}
+
 sm90::CommonParams Sm90Pass::common_params(void* captured_sums) const {
   sm90::CommonParams common{problem_, factors_of(problem_), KeepThreshold::of(problem_.dropout.keep)};
   if (call_.functions != nullptr) common.arguments = call_.functions->arguments(captured_sums);

@@ -145,11 +145,8 @@ class BackwardPass : Sm90Pass {
     common.k_steps = map(offsetof(Params, k), problem_.k, k_size(), tile_kv);
     common.v_steps = map(offsetof(Params, v), problem_.v, v_size(), tile_kv);
     common.out_steps = map(offsetof(Params, dout), gradients_.out, out_size(), tile_q);
-    if (variant_.streams_bias()) {
-      const View& bias = problem_.bias[variant_.streamed_bias];
-      common.bias_steps =
-          add_map(launch, offsetof(Params, bias), bias, Extents::of_scores(problem_, bias), tile_q, tile_kv);
-    }
+    if (variant_.streams_bias())
+      common.bias_steps = add_bias_map(launch, offsetof(Params, bias), tile_q, tile_kv);
   }
 
   void add_main(const BackwardConfig& config, int* counter) {

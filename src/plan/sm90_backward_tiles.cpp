@@ -89,13 +89,13 @@ class BackwardChoice {
   // The first row that applies.
   Keys keys(int columns) const {
     const int keys = query_.seq_kv;
-    const bool roomy = most_queries(2 * columns) >= 64;
+    const bool roomy = most_queries(2 * columns) >= 64 && variant_.bias_words() == 1;
     const std::pair<bool, Keys> table[] = {
         // One block holds all keys, or takes them in two turns, so that dQ needs no float32 sums.
         {keys <= 64 && std::max(query_.dim, query_.dim_v) <= 64, {1, 1}},
         {keys <= 128, {2, 1}},
         {keys <= 256 && roomy, {2, 2}},
-        {keys > 256 && keys <= 384 && columns <= 64 && most_queries(0) == 192, {3, 2}},
+        {keys > 256 && keys <= 384 && columns <= 64 && most_queries(0) == 192 && roomy, {3, 2}},
         {keys > 384 && keys <= 512 && roomy && !query_.triangular && dq_route(256) == sm90::kDqPaired,
          {2, 2}},
         // Halves the traffic of Q, dO and dQ, which is the limit with narrow heads.
@@ -113,7 +113,8 @@ class BackwardChoice {
     if (!variant_.dropout && row.consumers < 3) c.team.producer_registers = 24;
     c.key_blocks = row.key_blocks;
     columns *= row.key_blocks;
-    const bool may_be_tall = row.consumers == 2 && row.key_blocks == 1 && query_.dim <= 64 && !is_crowded();
+    const bool may_be_tall = row.consumers == 2 && row.key_blocks == 1 && query_.dim <= 64 && !is_crowded() &&
+                             variant_.bias_words() == 1;
     c.tile_q = may_be_tall && most_queries(columns) >= 128 ? 128 : std::clamp(most_queries(columns), 16, 64);
     if (row.consumers == 3) c.tile_q = 64;
     if (row.key_blocks == 2 && columns > 192 && variant_.streams_bias()) c.tile_q = 48;
@@ -211,10 +212,11 @@ sm90::BiasSumConfig bias_sum_config(const TileQuery& query, int stat_tile, const
                                     const DeviceFacts& device) {
   sm90::BiasSumConfig c{team_of(query.seq_q <= kGroupRows && query.dim + query.dim_v <= 128 ? 1 : 2),
                         query.dim, query.dim_v};
-  const bool roomy =
-      c.team.consumers == 2 && query.dim + query.dim_v <= 128 && !is_heavy(query, variant) && !variant.mapped;
+  const bool roomy = c.team.consumers == 2 && query.dim + query.dim_v <= 128 && !is_heavy(query, variant) &&
+                     !variant.mapped && variant.bias_words() == 1;
   c.tile_kv = fitted_tile(query.seq_kv, roomy ? 128 : 64, 32);
   c.stat_tile = stat_tile;
+  if (!fits<sm90::BiasSumLayout>(c, variant, device)) c.tile_kv = 32;
   apply_overrides(c);
   spend_shared_memory<sm90::BiasSumLayout>(
       c, variant, device, {{&c.stages, 2}, {&c.stages, 3}, {&c.bias_stages, 2}, {&c.stages, 4}});

@@ -38,11 +38,9 @@ class ForwardPass : Sm90Pass {
     if (config.stages_out != 0) {
       common.out_steps = map(offsetof(ForwardParams, out), problem_.out, out_size(), 16, config.dim_v);
     }
-    if (variant_.streams_bias()) {
-      const View& bias = problem_.bias[variant_.streamed_bias];
-      common.bias_steps = add_map(launch, offsetof(ForwardParams, bias), bias,
-                                  Extents::of_scores(problem_, bias), config.tile_q(), config.tile_kv);
-    }
+    if (variant_.streams_bias())
+      common.bias_steps =
+          add_bias_map(launch, offsetof(ForwardParams, bias), config.tile_q(), config.tile_kv);
     launch.set_parameters(params);
     add_launch(std::move(launch), "forward", config, variant_,
                config.keeps_bias != 0 ? blocks_for_runs(config, common.schedule) : common.schedule.items,

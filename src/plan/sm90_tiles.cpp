@@ -79,7 +79,10 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   const int step = variant.dropout || variant.streams_bias() ? 32 : 16;
   // Three consumers hold a bias beside their scores only in smaller tiles.
   const bool narrow_bias = variant.streams_bias() && row.consumers == 3;
-  c.tile_kv = fitted_tile(query.seq_kv, (narrow_bias ? 96 : row.tile_kv) / step * step, step);
+  const int most_keys = variant.bias_words() == 2 ? std::min(row.tile_kv, 64)
+                        : narrow_bias             ? 96
+                                                  : row.tile_kv;
+  c.tile_kv = fitted_tile(query.seq_kv, most_keys / step * step, step);
   c.q_stages = c.bias_stages = 1;
   c.stages_out = 0;
   // ALiBi's maxima grow with every tile.

@@ -49,20 +49,19 @@ void TiledPass::stage_result(View& view, Matrix size, const char* name) {
 }
 
 void TiledPass::choose_streamed_bias() {
-  for (int n = 0; n < problem_.biases && problem_.seq_kv > 0; ++n) {
+  const int most_bytes = std::string_view(plan_.family) == "sm90" ? 4 : 2;
+  for (int n = 0; n < given_.problem.biases && problem_.seq_kv > 0; ++n) {
     View& bias = problem_.bias[n];
     if (bias.row_stride == 0 || bias.column_stride == 0) continue;
     const Extents extents = Extents::of_scores(problem_, bias);
     const bool shared = extents.matrices() < static_cast<i64>(problem_.batch) * problem_.heads;
     const bool aligned = is_aligned(bias, extents);
-    if (variant_.streams_bias() || size_of(bias.type) != 2 ||
-        !(aligned || shared || bias.column_stride != 1)) {
-      if (!relative_bias_ || n + 1 < problem_.biases) {
-        plan_.notes.emplace_back(
-            "a bias is read by element, which is slower: only one is streamed, and it must have a 16-bit "
-            "type "
-            "and, unless it is shared, rows that start at multiples of 16 bytes");
-      }
+    const bool fits = size_of(bias.type) <= most_bytes;
+    if (variant_.streams_bias() || !fits || !(aligned || shared || bias.column_stride != 1)) {
+      plan_.notes.push_back(std::string("a bias is read by element, which is slower: ") +
+                            (variant_.streams_bias() ? "only one is streamed"
+                             : fits                  ? "its rows do not start at multiples of 16 bytes"
+                                                     : "its type is too wide to stream"));
       continue;
     }
     if (!aligned) {
