@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
-project(foveal VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(foveal VERSION ${version} LANGUAGES CXX)
 
 option(FOVEAL_PYTHON "Build the Python extension" ${PROJECT_IS_TOP_LEVEL})
 option(FOVEAL_UNITY "Compile each folder of src/ as one unit: a faster build, and slower rebuilds" ${SKBUILD})

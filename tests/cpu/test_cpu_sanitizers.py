@@ -18,13 +18,18 @@ WIDE = ["-DFOVEAL_VECTOR_BYTES=64", "-DFOVEAL_VECTOR_REGISTERS=32"]
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sanitized")
-    sources = [
-        *sorted(ROOT.glob("src/cpu/*.cpp")),
-        ROOT / "tests/cpu/check_backend.cpp",
+
+    def as_one_unit(sources):
+        return [*(f"-include{source}" for source in sources), "-xc++", os.devnull]
+
+    cpu = sorted(ROOT.glob("src/cpu/*.cpp"))
+    alone = [
+        source for source in cpu if source.stem.startswith("isa_") or source.stem in ("forward", "backward")
     ]
-    jobs = {f"{source.parent.name}-{source.stem}": [source] for source in sources}
-    for source in ROOT.glob("src/expr/*.cpp"):
-        jobs[f"expr-{source.stem}"] = [source, "-O0"]  # it runs little here, and is slow to optimise
+    jobs = {f"cpu-{source.stem}": [source] for source in (ROOT / "tests/cpu/check_backend.cpp", *alone)}
+    jobs["rest"] = as_one_unit(source for source in cpu if source not in alone)
+    # It runs little here, and is slow to optimise.
+    jobs["expr"] = ["-O0", *as_one_unit(sorted(ROOT.glob("src/expr/*.cpp")))]
     jobs["wide"] = [*jobs["cpu-isa_portable"], *WIDE]
 
     def build(name, arguments):
