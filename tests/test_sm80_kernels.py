@@ -74,6 +74,11 @@ def test_heads_too_wide_for_one_warp(sm80, dim, dim_v, dtype):
     check_on_tensor_cores(*sm80.qkv(1, 150, heads=1, dim=dim, dim_v=dim_v, dtype=dtype), causal=True)
 
 
+@pytest.mark.parametrize("wanted", "qkv")
+def test_one_gradient_alone_where_a_block_holds_all_keys(sm80, wanted):
+    check(*sm80.qkv(1, 100, 20, heads=1, dim=8), causal="bottom_right", wanted=wanted)
+
+
 def test_packed_sequences_with_functions_ignore_unused_rows(sm80):
     qkv = sm80.qkv(1, 300, dim=32)
     arguments = {
@@ -139,12 +144,19 @@ def test_float32_sums_do_not_drift(sm80, seq_q, seq_kv):
     check(q, k, v + 3, out_gradient=torch.rand_like(q), wanted="v")
 
 
-def test_tf32_follows_the_matmul_setting(sm80, monkeypatch):
+@pytest.fixture
+def matmul():
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+def test_tf32_follows_the_matmul_setting(sm80, matmul):
     qkv = sm80.qkv(1, 150, heads=1, dtype=torch.float32)
     compiled = torch.compile(foveal.attention, backend="aot_eager", fullgraph=True)
     exact = run(*qkv)
     assert torch.equal(compiled(*qkv), exact["out"])
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul.fp32_precision = "tf32"
     assert any("TF32" in note for note in foveal.explain(*qkv).notes)
     rounded = run(*qkv)
     assert torch.equal(compiled(*qkv), rounded["out"])
