@@ -62,8 +62,8 @@ void keep_shared_bias(ForwardConfig& c, const TileQuery& query, const Variant& v
   ForwardConfig kept = c;
   kept.bias_stages = ceil_div(query.seq_kv, c.tile_kv);
   // Each block has the same line throughout, so lines must be alike and divide the blocks well.
-  kept.keeps_bias = int{variant.streams_bias() && query.bias_sharers >= 2 * kLeastUses &&
-                        (!query.triangular || lines == 1) &&
+  kept.keeps_bias = int{variant.streams_bias() && !query.deterministic &&
+                        query.bias_sharers >= 2 * kLeastUses && (!query.triangular || lines == 1) &&
                         query.units * lines >= i64{kLeastUses} * blocks && 16 * (blocks % lines) <= blocks};
   override_members("forward.", {{"keeps_bias", &kept.keeps_bias}});
   if (kept.keeps_bias != 0 && kept.bias_stages <= 8 && fits<sm90::ForwardLayout>(kept, variant, device))

@@ -54,7 +54,9 @@ void TiledPass::choose_streamed_bias() {
     View& bias = problem_.bias[n];
     if (bias.row_stride == 0 || bias.column_stride == 0) continue;
     const Extents extents = Extents::of_scores(problem_, bias);
-    const bool shared = extents.matrices() < static_cast<i64>(problem_.batch) * problem_.heads;
+    // How it is read decides the tiles, which in a deterministic call must not depend on the batch.
+    const bool shared =
+        call_.deterministic || extents.matrices() < static_cast<i64>(problem_.batch) * problem_.heads;
     const bool aligned = is_aligned(bias, extents);
     const bool fits = size_of(bias.type) <= most_bytes;
     if (variant_.streams_bias() || !fits || !(aligned || shared || bias.column_stride != 1)) {
@@ -82,7 +84,7 @@ TileQuery TiledPass::tile_query() const {
   const i64 units = call_.deterministic
                         ? kManyUnits
                         : static_cast<i64>(problem_.packed() ? 1 : problem_.batch) * problem_.heads;
-  return {
+  TileQuery query{
       padded(problem_.dim),
       padded(problem_.dim_v),
       problem_.seq_q,
@@ -94,6 +96,12 @@ TileQuery TiledPass::tile_query() const {
       call_.deterministic,
       static_cast<int>(std::min<i64>(i64{problem_.bounds.left} + problem_.bounds.right + 1, problem_.seq_kv)),
       problem_.group.value};
+  // A packed call's lengths are totals, which also decide whether a window can hide anything.
+  if (call_.deterministic && problem_.packed() && call_.gradients == nullptr) {
+    query.seq_q = query.seq_kv = query.band = 1 << 16;
+    query.triangular = true;
+  }
+  return query;
 }
 
 void TiledPass::stage_outputs() {
