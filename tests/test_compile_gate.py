@@ -50,8 +50,8 @@ EXCEPTIONS = {
     ("gemma2", "forward"): Findings(4, 8),  # 1 of 817
     ("gemma2", "backward"): Findings(32, 24),  # 0 of 671
 }
-# NVRTC 13.2 spills one register here; 13.0 spills none.
-PORTABLE_EXCEPTIONS = {120: {"foveal_simt_forward_f32": Findings(4, 8)}}
+# The mma.sync kernels take all 255 registers, and their backward pass a few more.
+SM80_ALLOWANCE = Findings(192, 192)
 
 
 def findings_of(name, text, capability):
@@ -109,7 +109,7 @@ def test_kernels_compile_cleanly(compiler, case, capability):
 
 @pytest.mark.parametrize(
     "capability, dtype",
-    [(75, torch.bfloat16), (80, torch.float64), (89, torch.float16), (120, torch.float32)],
+    [(75, torch.bfloat16), (80, torch.float64)],
     ids=str,
 )
 def test_portable_kernels_compile_cleanly(compiler, capability, dtype):
@@ -128,8 +128,24 @@ def test_portable_kernels_compile_cleanly(compiler, capability, dtype):
     assert sum("simt" in source.name for source in sources) == 5
     jobs = [(source.name, compiler(source, capability)) for source in sources]
     found = {name: job.result() for name, job in jobs}
-    allowed = PORTABLE_EXCEPTIONS.get(capability, {})
-    assert not {name: one for name, one in found.items() if not one.within(allowed.get(name, Findings()))}
+    assert not {name: one for name, one in found.items() if not one.within(Findings())}
+
+
+@pytest.mark.parametrize(
+    "capability, dtype, dim",
+    [(80, torch.bfloat16, 128), (89, torch.float16, 64), (120, torch.float32, 64)],
+    ids=str,
+)
+def test_sm80_kernels_compile_with_few_spills(compiler, capability, dtype, dim):
+    def both_passes():
+        q, k, v = (torch.empty(4, 2048, 8, dim, dtype=dtype, requires_grad=True) for _ in range(3))
+        out = foveal.attention(q, k, v, causal=True)
+        out.backward(out)
+
+    sources = _cache.sources(both_passes, _cache.facts_for(capability))
+    assert sum("sm80" in source.name for source in sources) >= 2
+    jobs = [(source.name, compiler(source, capability)) for source in sources]
+    assert not {name: job.result() for name, job in jobs if not job.result().within(SM80_ALLOWANCE)}
 
 
 FAULTY = """

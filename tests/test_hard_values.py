@@ -11,7 +11,7 @@ from support import check, run
 # dtype, head size and queries
 ROUTES = {
     "float16": (torch.float16, 64, 136),
-    "bfloat16": (torch.bfloat16, 128, 136),
+    "bfloat16": (torch.bfloat16, 64, 136),
     "wide": (torch.bfloat16, 320, 72),
     "float32": (torch.float32, 64, 72),
     "float64": (torch.float64, 24, 40),

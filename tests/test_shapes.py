@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import foveal
+from foveal import _cache
 from support import FLOATS, assert_same, check, run
 
 # Tiles are multiples of 16, up to 256.
@@ -96,6 +97,8 @@ STRANGE_VIEWS = {
     "shared by the batch": lambda x: x[:1].expand_as(x),
     "shared by the heads": lambda x: x[:, :, :1].expand_as(x),
     "shared by the positions": lambda x: x[:, :1].expand_as(x),
+    "overlapping rows": lambda x: x.as_strided(x.shape, (x.stride(0), 8, 16, 1)),
+    "overlapping at odd steps": lambda x: x.as_strided(x.shape, (5, 1, 3, 2)),
     "lazily negated": torch._neg_view,
 }
 
@@ -104,6 +107,18 @@ STRANGE_VIEWS = {
 def test_any_strides(backend, view):
     *qkv, out_gradient = (STRANGE_VIEWS[view](backend.randn(2, 150, 2, 64)) for _ in range(4))
     check(*qkv, out_gradient=out_gradient)
+
+
+@pytest.mark.parametrize("name", "qkv")
+@pytest.mark.parametrize("view", [view for view in STRANGE_VIEWS if view != "lazily negated"])
+def test_explain_names_each_copy(view, name):
+    tensors = {each: torch.zeros(2, 150, 2, 64, dtype=torch.float16) for each in "qkv"}
+    tensors[name] = STRANGE_VIEWS[view](tensors[name])
+    found = []
+    _cache.sources(lambda: found.append(foveal.explain(**tensors)))
+    is_copied = view not in ("shared by the batch", "shared by the heads", "overlapping rows")
+    assert any(note.startswith(f"{name} is copied: ") for note in found[0].notes) == is_copied
+    assert sum("copy" in kernel for kernel in found[0].kernels) == len(found[0].notes) >= is_copied
 
 
 def test_any_number_of_batch_axes(backend):

@@ -14,10 +14,7 @@ THREADS = 6
 
 def test_threads_start_together_on_kernels_that_are_not_yet_compiled(backend):
     shared = foveal.Mask(lambda b, h, i, j: (i + j) % 7 != 3)
-    calls = [
-        (backend.qkv(1, 120 + n, dim=24), {"mask": shared} if n % 2 else {"causal": True})
-        for n in range(THREADS)
-    ]
+    calls = [(backend.qkv(2, 150), {"mask": shared} if n % 2 else {"causal": True}) for n in range(THREADS)]
     ready = threading.Barrier(THREADS)
     if backend.name == "cuda":
         torch.cuda.synchronize()
@@ -36,7 +33,7 @@ def test_threads_start_together_on_kernels_that_are_not_yet_compiled(backend):
 
 
 def test_one_threads_error_leaves_the_others_alone(backend):
-    q, k, v = backend.qkv(1, 120, dim=24)
+    q, k, v = backend.qkv()
     expected = foveal.attention(q, k, v, causal=True)
     with ThreadPoolExecutor(THREADS) as pool:
         jobs = [pool.submit(foveal.attention, q, k, v[:, n % 2 :], causal=True) for n in range(40)]

@@ -61,15 +61,17 @@ def new_results(options: Options, tensors: Tensors, with_statistics: bool) -> tu
     The statistics are the LSE and, where it matters, what rounding took from it, stacked. With `precise`,
     the memory of the planes from _RESIDUAL_PLANE on holds what rounding took from the output.
     """
-    q = tensors[0]
     try:
-        shape = q.shape
-        heads, seq_q = (shape[-3], shape[-2]) if options.layout == "bhsd" else (shape[-2], shape[-3])
-        dim_v = tensors[2].shape[-1]
-        strides = q.stride()
+        return _allocate_results(options, tensors, with_statistics)
     except (IndexError, RuntimeError):
-        check_shapes(options, tensors)
+        check_shapes(options, tensors)  # a wrong or oversized shape is the better error
         raise
+
+
+def _allocate_results(options: Options, tensors: Tensors, with_statistics: bool) -> tuple[torch.Tensor, Any]:
+    q = tensors[0]
+    shape, strides, dim_v = q.shape, q.stride(), tensors[2].shape[-1]
+    heads, seq_q = (shape[-3], shape[-2]) if options.layout == "bhsd" else (shape[-2], shape[-3])
     if dim_v == shape[-1] and strides[-1] == 1:
         out = torch.empty_like(q)
     elif strides[-3] < strides[-2]:

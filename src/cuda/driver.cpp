@@ -20,10 +20,10 @@ Table open() {
   std::string why;
   const jit::Library library = jit::Library::open(jit::kWindows ? "nvcuda.dll" : "libcuda.so.1", why);
   if (!library)
-    throw std::runtime_error("The NVIDIA driver was not found; install version 525 or later. " + why);
+    throw std::runtime_error("The NVIDIA driver was not found; install version 530 or later. " + why);
 
   Table api{};
-#define FOVEAL_BIND(name) library.bind(api.name, #name, "update the NVIDIA driver to version 525 or later")
+#define FOVEAL_BIND(name) library.bind(api.name, #name, "update the NVIDIA driver to version 530 or later")
   FOVEAL_BIND(cuInit);
   FOVEAL_BIND(cuDriverGetVersion);
   FOVEAL_BIND(cuGetErrorName);

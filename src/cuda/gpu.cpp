@@ -151,7 +151,10 @@ class Gpu final : public Device {
     if (const Result result = api_.cuLaunchKernelEx(&config, kernel, parameters, nullptr)) {
       fail(result, "launch " + launch.source().name + " with " + std::to_string(launch.blocks) +
                        " blocks of " + std::to_string(launch.threads) + " threads and " +
-                       std::to_string(launch.shared_bytes) + " bytes of shared memory");
+                       std::to_string(launch.shared_bytes) + " bytes of shared memory" +
+                       (api_.version < 12010 && launch.parameters.size() > 4096
+                            ? "; update the driver, since this kernel needs version 530 or later"
+                            : ""));
     }
   }
 

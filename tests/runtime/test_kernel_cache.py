@@ -101,6 +101,7 @@ def test_a_fork_during_a_compile_leaves_the_child_able_to_compile(folder):
     assert len(_cache.entries()) == 2
 
 
+KILLED_IN_SECOND_COMPILE = "while runtime.compile_count() < 2: pass\nos.kill(os.getpid(), signal.SIGKILL)"
 FULL_DISK = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
 
 
@@ -112,6 +113,18 @@ def test_a_process_killed_while_it_writes_leaves_no_entry(folder):
     assert [path.stat().st_size for path in folder.iterdir()] == [1000]
     assert run()[1] == 1
     assert _cache.clear() == 2
+
+
+def test_eight_processes_carry_on_past_a_killed_one_and_a_cut_entry(folder):
+    both = "print(build() + build(value=2), runtime.compile_count())"
+    victim = start("build(); threading.Thread(target=build, args=[2]).start()\n" + KILLED_IN_SECOND_COMPILE)
+    victim.communicate()
+    assert victim.returncode == -signal.SIGKILL
+    for entry in folder.iterdir():
+        entry.write_bytes(entry.read_bytes()[:500])
+    found = {finish(process)[0] for process in [start(both) for _ in range(8)]}
+    _cache.clear()
+    assert found == {run(both)[0]}
 
 
 def test_a_full_folder_is_left_clean_and_memory_serves(folder):

@@ -1,0 +1,122 @@
+"""Every kind of call compiles for each GPU of docs/gpus.md, with the NVRTC that its users have.
+
+FOVEAL_GATE=all takes each kind of call in each dtype.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import foveal
+from foveal import _cache, _core
+from support import FLOATS, Backend, Capturing, run
+
+CPU = Backend("cpu")
+ALL = os.environ.get("FOVEAL_GATE") == "all"
+
+# A process has one NVRTC. This one loads the extension alone, which spares it the import of torch.
+COMPILER = f"""
+import importlib.util, json, sys
+spec = importlib.util.spec_from_file_location("_core", {_core.__file__!r})
+spec.loader.exec_module(core := importlib.util.module_from_spec(spec))
+capability, sources = json.load(sys.stdin)
+logs = [core.runtime.compile_verbosely(name, text, capability)[1] for name, text in sources]
+json.dump([core.runtime.compiler().major, logs], sys.stdout)
+"""
+
+
+def plain(dtype):
+    run(*CPU.qkv(8, 2048, heads=4, dim=128, dtype=dtype), causal=True)
+
+
+def options(dtype):
+    """With an odd head size, so with copies."""
+    bias, small = CPU.randn(1, 2, 150, 150, dtype=dtype), CPU.randn(2, dtype=torch.float32)
+    arguments = {"bias": bias, "sinks": small, "alibi_slopes": small, "softcap": 9.0, "dropout": 0.1}
+    run(*CPU.qkv(dim=61, dtype=dtype), **arguments, kv_lens=CPU.ints([9, 150]), deterministic=True)
+
+
+def functions(dtype):
+    gains = Capturing(lambda t: lambda s, b, h, i, j: torch.tanh(s * t[h]), CPU.randn(2, dtype=torch.float32))
+    run(*CPU.qkv(dtype=dtype), mask=foveal.Mask(lambda b, h, i, j: i // 32 == j // 32), score_mod=gains)
+
+
+def wide(dtype):
+    run(*CPU.qkv(1, 1024, dim=512, dtype=dtype))
+
+
+def serving(dtype):
+    q, k, v = CPU.qkv(2, 1, 4096, heads=4, kv_heads=1, dim=128, dtype=dtype)
+    foveal.attention_with_cache(q, k, v, CPU.ints([9, 4000]), new_k=k[:, :1], new_v=v[:, :1])
+
+
+def pieces(dtype):
+    out = CPU.qkv(dtype=dtype)[0]
+    lse = CPU.randn(2, 2, 150, dtype=torch.promote_types(dtype, torch.float32))
+    foveal.merge([out, out], [lse, lse])
+    foveal.dropout_mask((1, 1, 8, 8), 0.1, 0)
+
+
+KINDS = (plain, options, functions, wide, serving, pieces)
+# By NVRTC and compute capability: what CI compiles, beyond test_compile_gate.py.
+TARGETS = {
+    (12, 60): {functions: torch.float64, serving: torch.bfloat16, pieces: torch.bfloat16},
+    (12, 70): {plain: torch.float16},
+    (12, 90): {plain: torch.bfloat16, serving: torch.float16},
+    (13, 75): {serving: torch.float16},
+    (13, 80): {},
+    (13, 89): {},
+    (13, 90): {},
+    (13, 100): {plain: torch.bfloat16},
+    (13, 120): {serving: torch.bfloat16},
+}
+
+
+def compile_with(major, capability, sources):
+    places = [Path(root, "nvidia", part, "lib") for root in sys.path for part in ("cu13", "cuda_nvrtc")]
+    libraries = [path for place in places if (path := place / f"libnvrtc.so.{major}").exists()]
+    if not libraries:
+        pytest.skip(f"NVRTC {major} is not installed")
+    return subprocess.run(
+        [sys.executable, "-B", "-c", COMPILER],
+        input=json.dumps([capability, sources]),
+        env=os.environ | {"FOVEAL_NVRTC": str(libraries[0])},
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize("major, capability", [target for target in TARGETS if TARGETS[target] or ALL])
+def test_kernels_compile(major, capability):
+    calls = TARGETS[major, capability].items()
+    if ALL:
+        calls = [(kind, dtype) for kind in KINDS for dtype in FLOATS]
+    facts = _cache.facts_for(capability)
+    sources = sorted({source for call in calls for source in _cache.sources(partial(*call), facts)})
+    done = compile_with(major, capability, sources)
+    assert done.returncode == 0, done.stderr
+    used, logs = json.loads(done.stdout)
+    assert used == major and len(logs) == len(sources) > 0
+    # C75xx: a wgmma was serialised, or setmaxnreg ignored.
+    assert not [log for log in logs if re.search(r"C75\d\d", log)]
+
+
+@pytest.mark.parametrize(
+    "major, capability, words",
+    [(13, 60, "is too new"), (13, 70, "nvidia-cuda-nvrtc-cu12"), (12, 110, "is too old")],
+)
+def test_an_nvrtc_that_lacks_the_gpu_says_what_to_install(major, capability, words):
+    errors = compile_with(major, capability, [("nothing", "")]).stderr
+    assert words in errors and "Install a build of torch" in errors
+
+
+def test_a_gpu_older_than_pascal_is_refused():
+    with pytest.raises(NotImplementedError, match=r"compute capability 6\.0 or later, and this GPU is 5\.2"):
+        _cache.sources(partial(plain, torch.float16), _core.runtime.DeviceFacts(capability=52))
