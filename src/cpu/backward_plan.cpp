@@ -46,7 +46,7 @@ BackwardPlan<Real>::BackwardPlan(const Call& call, const Kernels<Real>& kernels)
       clamped<i64>(kMostCapturedSums / greater<i64>(captured_elements, 1), 1, workload.threads));
   chunks = best_chunks();
   // With one task for each worker, every phase would last as long as the slowest worker's.
-  const int side = lesser(ceil_div(workload.longest_q, kTile), workload.key_tiles);
+  const int side = ceil_div(lesser(workload.longest_q, workload.longest_kv), kTile);
   if (chunks > 1 && !fixed_order && tasks() < 2 * i64{workers} && side >= 8 * chunks) chunks *= 2;
   const std::size_t slot_bytes = (3 * problem.dim + 2 * problem.dim_v) * kPitch * sizeof(Real);
   block = clamped(workload.most_tiles, 1, tiles_in_cache(slot_bytes, kMostTiles));

@@ -21,11 +21,11 @@ struct Schedule {
     const i64 heads = i64{problem.batch} * problem.kv_heads;
     if (threads > 1 && !problem.packed() && workload.most_tiles > 1 && heads <= 4 * threads)
       heads_in_step = heads;
-    // A worker at half the speed must not finish last. Under a causal mask, tiles then come in falling order
-    // of work, each with twice the mean of those that are left.
+    // No worker gets more than an equal share of the work that is left. Under a causal mask, tiles come in
+    // falling order of work, each with twice the mean of those after it.
     const bool falling =
         heads_in_step > 1 && problem.bounds.right < problem.seq_kv && problem.bounds.left >= problem.seq_kv;
-    shares = threads == 1 ? 1 : static_cast<int>(threads) * (falling ? 4 : 2);
+    shares = static_cast<int>(threads) * (falling ? 2 : 1);
     // Larger blocks convert K and V less often.
     const std::size_t slot_bytes =
         (problem.dim + problem.dim_v) * kPitch * greater(size_of(problem.q.type), 4);

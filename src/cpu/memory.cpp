@@ -104,6 +104,7 @@ void claim_fresh_pages(const Call& call, Bytes workspace, int workers) {
     pages.look_at(bytes_without_gaps(problem, view, heads, rows, columns));
   };
   pages.look_at(workspace);
+  pages.small.clear();  // no two threads share a page of it, so faults cost no more
   if (const Gradients* gradients = call.gradients) {
     result(gradients->q, problem.heads, problem.seq_q, problem.dim);
     result(gradients->k, problem.kv_heads, problem.seq_kv, problem.dim);
@@ -114,14 +115,17 @@ void claim_fresh_pages(const Call& call, Bytes workspace, int workers) {
     result(problem.out, problem.heads, problem.seq_q, problem.dim_v);
   }
   pages.ask_for_huge_pages();
-  std::vector<Bytes>& pieces = pages.huge;
-  pieces.insert(pieces.end(), pages.small.begin(), pages.small.end());
-  if (pieces.empty()) return;
+  if (pages.huge.empty() && pages.small.empty()) return;
 
   constexpr int kPopulateForWriting = 23;  // MADV_POPULATE_WRITE, which headers before Linux 5.14 lack
-  TaskQueue queue(static_cast<i64>(pieces.size()), workers);
+  const auto populate = [](Bytes piece) { madvise(piece.data(), piece.size(), kPopulateForWriting); };
+  const std::size_t small = pages.small.size();
+  TaskQueue queue(static_cast<i64>(pages.huge.size()), workers);
   on_workers(call.resources, workers, [&](int worker) {
-    queue.drain(worker, [&](i64 n) { madvise(pieces[n].data(), pieces[n].size(), kPopulateForWriting); });
+    // Neighbours share a lock in the system, so they go to one worker.
+    for (std::size_t n = small * worker / workers; n < small * (worker + 1) / workers; ++n)
+      populate(pages.small[n]);
+    queue.drain(worker, [&](i64 n) { populate(pages.huge[n]); });
   });
 }
 #else

@@ -5,7 +5,13 @@
 #include <memory>
 #include <thread>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
 #include "cpu/kernels.hpp"
+#include "cpu/memory.hpp"
 #include "expr/functions.hpp"
 #include "foveal/errors.hpp"
 #include "problem/call.hpp"
@@ -113,6 +119,34 @@ void check_conversions(Scalar type) {
   expect(wrong == 0, std::to_string(wrong) + " conversions of a 16-bit float");
 }
 
+// Of a mapping whose middle is in use, only what is asked for becomes present, and no byte changes.
+void check_fresh_pages() {
+#ifdef __linux__
+  constexpr std::size_t kSize = 8 << 20;
+  const std::size_t page = sysconf(_SC_PAGESIZE);
+  void* const mapping = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const std::span bytes(static_cast<std::byte*>(mapping), kSize);
+  madvise(mapping, kSize, MADV_NOHUGEPAGE);
+  const bool populates = madvise(&bytes[kSize / 2], page, 23) == 0;  // MADV_POPULATE_WRITE
+  bytes[kSize / 2] = std::byte{7};
+  Call call;
+  call.problem.batch = call.problem.heads = call.problem.seq_q = 1;
+  call.problem.dim_v = static_cast<int>((kSize - 2 * page) / sizeof(float)) - 2;
+  call.problem.out = {.data = &bytes[page + sizeof(float)], .column_stride = 1, .type = Scalar::kF32};
+  cpu::claim_fresh_pages(call, {}, 1);
+  std::vector<unsigned char> present(kSize / page);
+  mincore(mapping, kSize, present.data());
+  const auto is_present = [&](std::size_t n) { return (present[n] & 1) != 0; };
+  const std::size_t last = present.size() - 1;
+  if (populates) {
+    expect(is_present(2) && is_present(last / 4) && is_present(last - 2), "fresh pages are claimed");
+    expect(!is_present(0) && !is_present(last), "pages outside the result are left alone");
+  }
+  expect(bytes[kSize / 2] == std::byte{7}, "claiming pages keeps their contents");
+  munmap(mapping, kSize);
+#endif
+}
+
 // All of them, unless one is asked for.
 std::vector<const char*> runnable_sets() {
   const char* wanted = std::getenv("_FOVEAL_CPU_ISA");
@@ -142,16 +176,19 @@ int main(int count, char** arguments) {
     check_conversions(foveal::Scalar::kF16);
     check_conversions(foveal::Scalar::kBF16);
   }
+  check_fresh_pages();
+  std::vector<int> ran(sets.size());
   for (unsigned seed = first; seed < first + cases; ++seed) {
     RandomCase test(seed);
-    for (const char* set : sets) {
-      setenv("_FOVEAL_CPU_ISA", set, 1);
+    for (std::size_t n = 0; n < sets.size(); ++n) {
+      setenv("_FOVEAL_CPU_ISA", sets[n], 1);
       // A matrix unit takes only bfloat16, and leaves the rest to another set.
-      if (std::strcmp(foveal::cpu::instruction_set(test.problem.q.type).name, set) == 0)
-        check_case(test, seed);
+      if (std::strcmp(foveal::cpu::instruction_set(test.problem.q.type).name, sets[n]) != 0) continue;
+      check_case(test, seed);
+      ++ran[n];
     }
   }
-  for (const char* set : sets) std::printf("%s: ran %u cases\n", set, cases);
+  for (std::size_t n = 0; n < sets.size(); ++n) std::printf("%s: ran %d cases\n", sets[n], ran[n]);
   std::printf("%d failures\n", failures);
   return failures > 0;
 }

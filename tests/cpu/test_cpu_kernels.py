@@ -253,6 +253,19 @@ def test_other_python_threads_run_during_a_call(monkeypatch):
         watcher.join()
 
 
+def test_one_long_head_on_any_number_of_threads(many_threads):
+    qkv = CPU.qkv(1, 2100, heads=1, dim=4, dtype=torch.float32)
+    options = {"causal": True, "deterministic": True}
+    torch.set_num_threads(1)
+    alone = run(*qkv, **options)
+    for threads in (2, 4, 7):
+        torch.set_num_threads(threads)
+        shared = run(*qkv, **options)
+        assert torch.equal(shared["out"], alone["out"])
+        torch.testing.assert_close(shared, alone)
+        assert_same(run(*qkv, **options), shared)
+
+
 def test_workspace_is_linear_in_the_length(many_threads):
     def workspace(length):
         q, bias = torch.empty(1, length, 2, 64), torch.empty(1, 1, 1, length)

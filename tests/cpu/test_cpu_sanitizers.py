@@ -1,6 +1,7 @@
 """Builds check_backend.cpp with AddressSanitizer and UndefinedBehaviorSanitizer, and runs it."""
 
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,12 +47,18 @@ def run_check(program, cases, instruction_set):
     environment = os.environ | {"_FOVEAL_CPU_ISA": instruction_set}
     result = subprocess.run([program, str(cases)], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"portable: ran {cases} cases" in result.stdout
+    return {name: int(count) for name, count in re.findall(r"(\S+): ran (\d+) cases", result.stdout)}
 
 
 def test_random_calls_are_right_and_clean_on_every_instruction_set(programs):
-    run_check(programs / "native", 150, "")
+    ran = run_check(programs / "native", 150, "")
+    assert ran["portable"] == 150
+    assert ran["amx-model"] > 15  # those in bfloat16
 
 
 def test_random_calls_are_right_and_clean_with_the_widest_vectors(programs):
-    run_check(programs / "wide", 80, "portable")
+    assert run_check(programs / "wide", 80, "portable") == {"portable": 80}
+
+
+def test_random_calls_are_right_and_clean_with_the_vectors_of_amx(programs):
+    assert run_check(programs / "wide", 100, "amx-model")["amx-model"] > 10
