@@ -65,16 +65,19 @@ struct OnlineSoftmax {
   FOVEAL_INLINE bool try_update(Fragment<Columns>& scores, float scale_log2) {
     constexpr float kMostWeight = 32768;  // fits float16
     float added[2] = {-0.0F, -0.0F};
-    exponentiate(scores, scale_log2, reference, added);
+    const float unit = Exact ? kLog2E : 1;
+    const float base[2] = {reference[0] * unit, reference[1] * unit};
+    OnlineSoftmax<false>::exponentiate(scores, Exact ? kLog2E : scale_log2, base, added);
     if (ptx::any(!(added[0] + added[1] < kMostWeight))) return false;
     sum[0] += added[0];
     sum[1] += added[1];
     return true;
   }
 
-  // Whether each of the warp's rows has seen a score.
+  // Whether each of the warp's rows has seen a score, and one so moderate that it may change base by itself.
   FOVEAL_INLINE bool has_references() const {
-    return !ptx::any(reference[0] == -ptx::infinity() || reference[1] == -ptx::infinity());
+    const float most = Exact ? 256 : ptx::infinity();
+    return !ptx::any(!(ptx::abs(reference[0]) < most && ptx::abs(reference[1]) < most));
   }
 
   template <int Columns>

@@ -94,7 +94,7 @@ class BackwardConsumer : BackwardBlock<C, V> {
       turns_.pass();
     };
     const auto write_gradient = [&]() FOVEAL_LAMBDA {
-      if constexpr (KeyBlock == 0) ds.wait_empty();
+      if constexpr (KeyBlock == 0 && C.ds_replaces_bias == 0) ds.wait_empty();
       this->ds_tiles[ds.stage()].template write<true>(key + 16 * warp_, rounded_gradient_);
     };
     // Stores queue behind the products, so they go first where a spare buffer allows it.
@@ -108,7 +108,9 @@ class BackwardConsumer : BackwardBlock<C, V> {
         ds.advance();
       }
       // The fence above, if any, also serves the bias.
-      if constexpr (V.streams_bias() && kLast) Block::kSharesDs ? bias.release() : bias.release_after_loads();
+      if constexpr (V.streams_bias() && kLast && C.ds_replaces_bias == 0)
+        Block::kSharesDs ? bias.release() : bias.release_after_loads();
+      if constexpr (kLast && C.ds_replaces_bias != 0) bias.advance();
     };
     if constexpr (KeyBlock == 0) {
       beside_late_dq<kProducts, true>(start_sums, share_gradient);

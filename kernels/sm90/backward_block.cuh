@@ -47,7 +47,7 @@ struct BackwardBlock {
   Pipeline<C.kv_stages> kv{base + kLayout.control, 1};
   Pipeline<C.q_stages> q{base + kLayout.control, 2};
   Pipeline<C.dout_stages> dout{base + kLayout.control, 3};
-  Pipeline<C.bias_stages> bias{base + kLayout.control, 4};
+  Pipeline<C.ds_replaces_bias != 0 ? C.ds_stages : C.bias_stages> bias{base + kLayout.control, 4};
   Pipeline<C.ds_stages> ds{base + kLayout.control, 5};
 
   FOVEAL_INLINE void initialise() const {
@@ -135,13 +135,23 @@ struct BackwardBlock {
         const int row = sequence.q_first + query;
         load_queries(coordinates(common.q_steps, batch, head, row), first_tile + walk.tile);
         load_next(dout, dout_tiles, params.dout, coordinates(common.out_steps, batch, head, row));
-        if constexpr (V.streams_bias()) {
-          load_next(bias, bias_tiles, params.bias,
-                    coordinates(common.bias_steps, batch, head, query, key * V.bias_words()),
-                    bias_eviction(common));
-        }
+        if constexpr (V.streams_bias())
+          load_bias(coordinates(common.bias_steps, batch, head, query, key * V.bias_words()));
       }
     }
+  }
+
+  FOVEAL_INLINE void load_bias(ptx::Coordinates at) {
+    if constexpr (C.ds_replaces_bias != 0) {
+      ds.wait_empty();
+      ds.advance();
+    } else {
+      bias.wait_empty();
+    }
+    if (ptx::elect_one())
+      bias_tiles[bias.stage()].load(params.bias, at, bias.expect(bias_tiles.kBytes),
+                                    bias_eviction(params.common));
+    bias.advance();
   }
 
   FOVEAL_INLINE void load_keys(const BatchIndex& batch, int kv_head, int row) {

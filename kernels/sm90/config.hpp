@@ -87,6 +87,7 @@ struct BackwardConfig {
   int tile_q = 64;
   int key_blocks = 1;  // of 64 keys, for each consumer
   int kv_stages = 1, q_stages = 2, dout_stages = 2, bias_stages = 2, ds_stages = 2;
+  int ds_replaces_bias = 0;  // in its buffer: both have ds_stages
   int dq_route = kDqSummed;
   int dq_upkeep = kNoUpkeep;
   int dq_transposed = 0;   // dQ^T = K^T dS^T, which frees tile_q from being a multiple of 64
@@ -128,7 +129,7 @@ struct BackwardLayout {
         q(v + (c.uses_ds != 0 ? c.kv_stages * tile_bytes(c.tile_kv(), c.dim_v) : 0)),
         dout(q + c.q_stages * tile_bytes(c.tile_q, c.dim)),
         bias(dout + c.dout_stages * tile_bytes(c.tile_q, c.dim_v)),
-        ds(bias + (variant.streams_bias()
+        ds(bias + (variant.streams_bias() && c.ds_replaces_bias == 0
                        ? c.bias_stages * tile_bytes(c.tile_q, c.tile_kv() * variant.bias_words())
                        : 0)),
         stats(ds + (shares_ds(c, variant) ? c.ds_stages * tile_bytes(c.tile_q, c.tile_kv()) : 0)),

@@ -6,7 +6,7 @@
 namespace foveal {
 
 constexpr int kSupportThreads = 256;
-constexpr int kCopyTileBits = 12;  // a tile has 4,096 elements
+constexpr int kCopyTileBits = 10;  // a tile has 1,024 elements
 constexpr int kCopyAxes = kMaxBatchAxes + 3;
 
 struct CopyAxis {

@@ -55,15 +55,20 @@ void add_copy(Plan& plan, void* to, Scalar to_type, const void* from, Scalar fro
   const auto contiguous =
       std::find_if(axes.begin(), axes.end(), [](const CopyAxis& axis) { return axis.from == 1; });
   const bool turn = contiguous != axes.end() && contiguous != axes.begin();
-  if (turn) std::iter_swap(axes.begin() + 1, contiguous);
+  // Otherwise the longest, so that tiles are full.
+  if (axes.size() > 1)
+    std::iter_swap(
+        axes.begin() + 1,
+        turn ? contiguous : std::ranges::max_element(axes.begin() + 1, axes.end(), {}, &CopyAxis::extent));
   axes.resize(kCopyAxes);
 
   CopyParams params{from, to};
-  // Square, unless an axis is shorter than that.
+  // Square if it is turned, unless an axis is shorter than that.
   const auto bits = [&](int n) {
     return static_cast<int>(std::bit_width(static_cast<u64>(axes[n].extent - 1)));
   };
-  params.tile_bits[0] = std::min(bits(0), std::max(kCopyTileBits / 2, kCopyTileBits - bits(1)));
+  params.tile_bits[0] =
+      std::min(bits(0), std::max(turn ? kCopyTileBits / 2 : kCopyTileBits - 2, kCopyTileBits - bits(1)));
   params.tile_bits[1] = kCopyTileBits - params.tile_bits[0];
   i64 blocks = 1;
   for (int n = 0; n < kCopyAxes; ++n) {

@@ -31,10 +31,12 @@ class BackwardChoice {
  private:
   // Two more products cost less than the float32 sums where a query sees few keys, and the softmax is cheap.
   bool makes_dq_apart() const {
-    const int seen = query_.triangular && query_.band == query_.seq_kv ? query_.seq_kv / 2 : query_.band;
+    const int keys =
+        query_.packed ? std::min(query_.seq_kv, 2 * (query_.seq_kv / query_.sequences)) : query_.seq_kv;
+    const int seen = query_.band < keys ? query_.band : query_.triangular ? keys / 2 : keys * 3 / 4;
     const bool plain = !variant_.exact_scores && !variant_.dropout && !variant_.mapped;
-    return query_.deterministic ||
-           overridden("separate_dq", int{plain && query_.dim >= 96 && seen <= 768}) != 0;
+    return query_.deterministic || overridden("separate_dq", int{plain && query_.dim >= 64 &&
+                                                                 seen <= std::min(6 * query_.dim, 768)}) != 0;
   }
 
   BackwardConfigs configs_with_dq(Wanted wanted) const {
@@ -96,7 +98,8 @@ class BackwardChoice {
         {keys <= 128, {2, 1}},
         {keys <= 256 && roomy, {2, 2}},
         {keys > 256 && keys <= 384 && columns <= 64 && most_queries(0) == 192 && roomy, {3, 2}},
-        {keys > 384 && keys <= 512 && roomy && !query_.triangular && dq_route(256) == sm90::kDqPaired,
+        {keys > 384 && keys <= 512 && roomy && !query_.triangular &&
+             (variant_.biases > 0 || !variant_.dropout) && dq_route(256) == sm90::kDqPaired,
          {2, 2}},
         // Halves the traffic of Q, dO and dQ, which is the limit with narrow heads.
         {keys >= 1024 && columns <= 96 && !query_.triangular && !variant_.exact_scores &&
@@ -117,7 +120,8 @@ class BackwardChoice {
                              variant_.bias_words() == 1;
     c.tile_q = may_be_tall && most_queries(columns) >= 128 ? 128 : std::clamp(most_queries(columns), 16, 64);
     if (row.consumers == 3) c.tile_q = 64;
-    if (row.key_blocks == 2 && columns > 192 && variant_.streams_bias()) c.tile_q = 48;
+    if (row.key_blocks == 2 && columns > 192 && (variant_.streams_bias() || query_.seq_kv > 256))
+      c.tile_q = 48;
     if (query_.seq_q < c.tile_q) c.tile_q = round_up(query_.seq_q, 16);
     c.dout_stages = c.bias_stages = c.ds_stages = 1;
     apply_overrides(c);
@@ -182,14 +186,23 @@ class BackwardChoice {
         lines(c.tile_kv()) >= 5LL * device_.multiprocessors)
       c.dq_upkeep = spare.end - spare.begin > 1 ? sm90::kZeroesAndFinishes : sm90::kZeroes;
     apply_overrides(c);
-    if (!c.sums_dq()) c.dq_upkeep = sm90::kNoUpkeep;
+    // Three shared buffers do the work of two for each.
+    BackwardConfig sharing = c;
+    sharing.ds_stages = 3;
+    sharing.ds_replaces_bias = overridden("ds_replaces_bias", 1);
+    if (sharing.ds_replaces_bias != 0 && variant_.streams_bias() && variant_.bias_words() == 1 &&
+        sm90::BackwardLayout::shares_ds(c, variant_) &&
+        fits<sm90::BackwardLayout>(sharing, variant_, device_))
+      c = sharing;
     spend_shared_memory<sm90::BackwardLayout>(c, variant_, device_,
                                               {{&c.dout_stages, 2},
-                                               {&c.ds_stages, 2},
+                                               {&c.ds_stages, std::max(c.ds_stages, 2)},
                                                {&c.bias_stages, 2},
                                                {&c.kv_stages, query_.seq_q <= 1024 ? 2 : 1},
                                                {&c.q_stages, 3},
-                                               {&c.dout_stages, 3}});
+                                               {&c.dout_stages, 3},
+                                               {&c.ds_stages, c.ds_replaces_bias != 0 ? 4 : 2}});
+    if (!c.sums_dq()) c.dq_upkeep = sm90::kNoUpkeep;  // whatever the overrides say
     // It holds the buffers for a step longer, which a line of one or two cannot hide.
     const bool pays = !c.sums_dq() && query_.seq_q > 2 * c.tile_q;
     c.stages_results = int{c.kv_stages == 2 && c.uses_ds != 0 && c.cuts_lines == 0 &&

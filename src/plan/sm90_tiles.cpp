@@ -29,12 +29,22 @@ constexpr ForwardRow kForwardTable[] = {
     {256, 2, 80, 1.0},  // likewise
 };
 
+// Whether scores need more registers or loads than a bias for each key, or for each diagonal, would take.
+bool is_crowded(const TileQuery& query, const Variant& variant) {
+  for (int n = 0; n < variant.biases; ++n) {
+    if (n != variant.streamed_bias && variant.bias[n].by_query && !variant.bias[n].diagonal) return true;
+  }
+  return query.has_score_function || variant.biases > 2;
+}
+
 // The row that finishes first, counting the multiprocessors and the rows of tiles that it leaves idle.
 ForwardRow forward_row(const TileQuery& query, const Variant& variant, const DeviceFacts& device) {
   const int widest = std::max(query.dim, query.dim_v);
   // A streamed bias needs the shared memory that more consumers would take.
-  const int most_consumers = is_heavy(query, variant) || (variant.streams_bias() && widest > 32) ? 2
-                             : variant.streams_bias() || variant.mapped || variant.out_residual  ? 3
+  const int most_consumers = is_crowded(query, variant) || (variant.streams_bias() && widest > 32) ||
+                                     (variant.biases > 0 && widest > 64)
+                                 ? 2
+                             : variant.biases > 0 || variant.mask_tensor || variant.out_residual ? 3
                                                                                                  : 4;
   const ForwardRow* best = nullptr;
   double least = 0;
@@ -53,16 +63,19 @@ ForwardRow forward_row(const TileQuery& query, const Variant& variant, const Dev
   return *best;
 }
 
-// Keeps a line of the bias in shared memory, if it fits and a block would use it for many lines.
+// Keeps a line of the bias in shared memory, if it fits and a block would use it for many lines. With wider
+// heads L2 does as well.
 void keep_shared_bias(ForwardConfig& c, const TileQuery& query, const Variant& variant,
                       const DeviceFacts& device) {
   constexpr int kLeastUses = 4;
   const int lines = ceil_div(query.seq_q, c.tile_q());
-  const int blocks = device.multiprocessors * c.team.blocks_per_sm;
   ForwardConfig kept = c;
+  if (c.team.consumers == 1 && c.tile_kv <= 64 && !variant.dropout && variant.biases == 1)
+    kept.team = {1, 4, 24};  // short lines are all latency
+  const int blocks = device.multiprocessors * kept.team.blocks_per_sm;
   kept.bias_stages = ceil_div(query.seq_kv, c.tile_kv);
   // Each block has the same line throughout, so lines must be alike and divide the blocks well.
-  kept.keeps_bias = int{variant.streams_bias() && !query.deterministic &&
+  kept.keeps_bias = int{variant.streams_bias() && std::max(c.dim, c.dim_v) <= 32 && !query.deterministic &&
                         query.bias_sharers >= 2 * kLeastUses && (!query.triangular || lines == 1) &&
                         query.units * lines >= i64{kLeastUses} * blocks && 16 * (blocks % lines) <= blocks};
   override_members("forward.", {{"keeps_bias", &kept.keeps_bias}});
@@ -78,19 +91,21 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   // Keep words and bias slabs are 32 keys wide.
   const int step = variant.dropout || variant.streams_bias() ? 32 : 16;
   // Three consumers hold a bias beside their scores only in smaller tiles.
-  const bool narrow_bias = variant.streams_bias() && row.consumers == 3;
-  const int most_keys = variant.bias_words() == 2 ? std::min(row.tile_kv, 64)
-                        : narrow_bias             ? 96
-                                                  : row.tile_kv;
+  const bool narrow_bias = variant.biases > 0 && row.consumers == 3;
+  const int most_keys = variant.bias_words() == 2 || (narrow_bias && variant.biases > 1)
+                            ? std::min(row.tile_kv, 64)
+                        : narrow_bias ? 96
+                                      : row.tile_kv;
   c.tile_kv = fitted_tile(query.seq_kv, most_keys / step * step, step);
   c.q_stages = c.bias_stages = 1;
   c.stages_out = 0;
   // ALiBi's maxima grow with every tile.
-  c.guesses = int{query.seq_kv > c.tile_kv && !variant.alibi && !is_heavy(query, variant) && row.dim <= 192 &&
-                  !(variant.dropout && row.consumers < 3) && (!variant.streams_bias() || narrow_bias)};
+  c.guesses =
+      int{query.seq_kv > c.tile_kv && !variant.alibi && !is_crowded(query, variant) && row.dim <= 192 &&
+          !(variant.dropout && row.consumers < 3) && (variant.biases == 0 || narrow_bias)};
   // Where consumers' lines differ in length, or are short, a rotation only makes them wait.
   const bool uneven = query.triangular && query.seq_kv <= 2048 && row.consumers > 2;
-  c.team.take_turns = int{!uneven && !narrow_bias && query.seq_kv > c.tile_kv};
+  c.team.take_turns = int{!uneven && !(narrow_bias && variant.streams_bias()) && query.seq_kv > c.tile_kv};
   apply_overrides(c);
   while (c.tile_kv > 32 && !fits<sm90::ForwardLayout>(c, variant, device))
     c.tile_kv = (c.tile_kv - 1) / 32 * 32;

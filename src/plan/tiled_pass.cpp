@@ -95,6 +95,7 @@ TileQuery TiledPass::tile_query() const {
       problem_.packed(),
       call_.deterministic,
       static_cast<int>(std::min<i64>(i64{problem_.bounds.left} + problem_.bounds.right + 1, problem_.seq_kv)),
+      std::max(problem_.batch, 1),
       problem_.group.value};
   // A packed call's lengths are totals, which also decide whether a window can hide anything.
   if (call_.deterministic && problem_.packed() && call_.gradients == nullptr) {

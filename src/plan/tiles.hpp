@@ -20,7 +20,8 @@ struct TileQuery {
   bool triangular;  // a diagonal bounds the keys
   bool has_score_function;
   bool packed, deterministic;
-  int band;              // the most keys that a window leaves a query
+  int band;  // the most keys that a window leaves a query
+  int sequences;
   int group;             // query heads for each key head
   int bias_sharers = 1;  // neighbouring sequences or heads that have the same streamed bias
 };
