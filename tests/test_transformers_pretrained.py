@@ -110,7 +110,7 @@ def test_smollm2_fine_tunes_on_packed_documents_in_one_graph():
         return {name: parameter.grad for name, parameter in model.named_parameters()}
 
     model = load.__wrapped__(SMOL).train()  # a copy of its own, since it learns
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     texts = [torch.tensor(ids) for ids in tokenizer_of(SMOL)(TEXTS)["input_ids"]]
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True)
