@@ -4,8 +4,9 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveal
+from foveal.bench._cases import select
+from foveal.bench._contender import foveal_contender
+from foveal.bench._inputs import make_inputs
 from foveal.bench._timing import Timed, time_interleaved
 
 
@@ -63,6 +67,24 @@ def compare_t5(batch: int, seq: int, heads: int, dim: int) -> None:
         bias=({"bias": bias.requires_grad_()}, [bias]),
         t5_table=({"score_mod": lambda s, b, h, i, j: s + table[t5_bucket(j - i), h]}, [table]),
     )
+
+
+def compare_modes(batch: int, seq: int, heads: int, dim: int) -> None:
+    title, qkv = f"[{batch}, {seq}, {heads}, {dim}]", inputs(batch, seq, heads, dim)
+    compare(title, qkv, plain=({}, []), precise=({"precise": True}, []))
+    dropout = {"dropout": 0.1, "seed": 1}
+    compare(title, qkv, dropout=(dropout, []), kv_offset_16=({**dropout, "kv_offset": 16}, []))
+
+
+def compare_deterministic() -> None:
+    ratios = []
+    for case in select(["dense"]):
+        usual = foveal_contender(make_inputs(case, "cuda"))
+        repeatable = replace(usual, forward=partial(usual.forward, deterministic=True))
+        calls = {"usual": Timed(usual.train), "repeatable": Timed(repeatable.train)}
+        first, second = (timing.gpu_us or 0 for timing in time_interleaved(calls, "cuda", 0.02).values())
+        ratios.append(first / second)
+    print(f"dense train, deterministic: {geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
 
 
 def host_times(title: str, **calls: Callable[[], object]) -> None:
@@ -119,3 +141,6 @@ if __name__ == "__main__":
     compare_masks(4, 4096, 32, 64)
     compare_t5(32, 512, 12, 64)
     compare_t5(8, 2048, 16, 64)
+    compare_modes(4, 4096, 16, 128)
+    compare_modes(4, 4096, 32, 64)
+    compare_deterministic()

@@ -58,15 +58,32 @@ FOVEAL_INLINE void differentiate_softmax(Fragment<Columns>& weights, Fragment<Co
 template <Variant V, int TileQ, int TileKv, int Threads>
 FOVEAL_INLINE void draw_tile_bits(u32 keep_bits, Words2 stream, const KeepThreshold& threshold,
                                   const Offsets& offsets, int first_query, int first_key) {
-  FOVEAL_NO_UNROLL
-  for (u32 n = ptx::thread_index() % Threads; n < TileQ * ceil_div(TileKv, 32); n += Threads) {
-    const int query = static_cast<int>(n % TileQ);
-    const int key = static_cast<int>(n / TileQ * 32);
-    const u32 word =
-        keep_run<V.dropout_straddles>(stream, threshold, offsets, first_query + query, first_key + key);
+  const auto put = [&](int query, int key, u32 word) FOVEAL_LAMBDA {
     const u32 address = keep_bits + key * (TileQ / 8) + 2 * stat_position(query);
     ptx::store_shared(address, static_cast<u16>(word));
     ptx::store_shared(address + 2 * TileQ, static_cast<u16>(word >> 16));
+  };
+  if constexpr (V.dropout_straddles && Threads <= TileQ) {
+    // A thread takes whole rows, so that each word serves both runs that straddle it.
+    FOVEAL_NO_UNROLL
+    for (int query = ptx::thread_index() % Threads; query < TileQ; query += Threads) {
+      u32 low = 0;
+      FOVEAL_NO_UNROLL
+      for (int key = -32; key < TileKv; key += 32) {
+        const u32 high =
+            keep_run<false>(stream, threshold, offsets, first_query + query, first_key + key + 32);
+        if (key >= 0) put(query, key, ptx::funnel_shift(low, high, first_key + offsets.key));
+        low = high;
+      }
+    }
+  } else {
+    FOVEAL_NO_UNROLL
+    for (u32 n = ptx::thread_index() % Threads; n < TileQ * ceil_div(TileKv, 32); n += Threads) {
+      const int query = static_cast<int>(n % TileQ);
+      const int key = static_cast<int>(n / TileQ * 32);
+      put(query, key,
+          keep_run<V.dropout_straddles>(stream, threshold, offsets, first_query + query, first_key + key));
+    }
   }
 }
 

@@ -47,6 +47,22 @@ struct KeepBits {
     }
   }
 
+  // As draw<true>, for about the work of draw<false> along a line of tiles. `shared` is the word that two
+  // tiles straddle; it is drawn afresh unless this tile `follows` the one before.
+  FOVEAL_INLINE void draw_along(Words2 stream, const KeepThreshold& threshold, const Offsets& offsets,
+                                int query, int key, bool follows, u32& shared) {
+    const int row = query + lane_row() + lane_index() % 2 * 8;
+    if (!follows) shared = keep_run<false>(stream, threshold, offsets, row, key);
+    draw<false>(stream, threshold, offsets, query, key + 32);
+    FOVEAL_UNROLL
+    for (int n = 0; n < ceil_div(kRuns, 2); ++n) {
+      const u32 own = at[n];
+      const u32 other = ptx::shuffle_xor(own, 2);
+      at[n] = ptx::funnel_shift((lane_index() & 2) != 0 ? other : shared, own, key + offsets.key);
+      shared = 2 * n + 1 < kRuns ? other : own;
+    }
+  }
+
   FOVEAL_INLINE u32 word_of(int run, int half) const {
     return ptx::shuffle(at[run / 2], (lane_index() & ~3) + run % 2 * 2 + half);
   }

@@ -158,6 +158,7 @@ class LineReader : protected ForwardBlock<C, V, Params> {
     // Rows past the sequence's end are never written, so they need no mask.
     const Range queries{own_query(work), lesser(own_query(work) + kGroupRows, sequence.q_rows)};
     walk_ = work.walk.uniform();
+    next_drawn_ = -1;
     own_end_ = ptx::uniform(greater(ceil_div(sequence.keys_of_any(queries).end, kTileKv), walk_.tile + 1));
     clear_keys_ = uniform(sequence.keys_of_all(queries));
     if (ptx::any(queries.empty())) {
@@ -213,9 +214,15 @@ class LineReader : protected ForwardBlock<C, V, Params> {
   FOVEAL_INLINE void draw_keep_bits() {
     if constexpr (V.dropout) {
       const Work work = works.read();
-      keep_.template draw<V.dropout_straddles>(work.stream, params.common.threshold,
-                                               params.common.problem.offsets, work.first_query + 16 * warp_,
-                                               first_key());
+      const CommonParams& common = params.common;
+      const int query = work.first_query + 16 * warp_;
+      if constexpr (V.dropout_straddles) {
+        keep_.draw_along(work.stream, common.threshold, common.problem.offsets, query, first_key(),
+                         walk_.tile == next_drawn_, shared_word_);
+        next_drawn_ = walk_.tile + 1;
+      } else {
+        keep_.template draw<false>(work.stream, common.threshold, common.problem.offsets, query, first_key());
+      }
       pin(keep_);  // drawn while the product runs
     }
   }
@@ -256,6 +263,8 @@ class LineReader : protected ForwardBlock<C, V, Params> {
   bool has_bias_ = false;
   StreamedBias<V, kTileKv> bias_;
   KeepBits<kTileKv> keep_;
+  int next_drawn_;  // the tile whose keep bits start in `shared_word_`
+  u32 shared_word_;
 };
 
 template <ForwardConfig C, Variant V, class Consumer, class Params>

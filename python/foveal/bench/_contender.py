@@ -42,7 +42,7 @@ class Operands:
 @dataclass
 class Contender:
     operands: Operands
-    forward: Callable[[], Tensor]
+    forward: Callable[..., Tensor]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # is entered around calls, untimed
 
     def train(self) -> tuple[Tensor, ...]:
