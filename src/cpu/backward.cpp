@@ -226,13 +226,9 @@ class Worker {
       variant_.score_function_gradient(member_, tile, keys, scratch_.kept.function_inputs, ds.data, captured);
       kernels_.add_gains(staging, ds.data, sums.function_sizes, sums.function_gains);
     }
-    bool staged = false;
+    if (plan_.wants_bias) kernels_.transpose(staging.buffer(), ds.buffer(), ds.keys, ds.columns, false);
     for (int bias = 0; bias < problem_.biases; ++bias) {
-      if (!plan_.bias(bias) || plan_.bias(bias).add_whole(number_, member_, tile, keys, ds.buffer()))
-        continue;
-      if (!std::exchange(staged, true))
-        kernels_.transpose(staging.buffer(), ds.buffer(), ds.keys, ds.columns, false);
-      for (int n = 0; n < tile.heads; ++n) {
+      for (int n = 0; plan_.bias(bias) && n < tile.heads; ++n) {
         plan_.bias(bias).add(number_, member_, tile.head + n, tile.queries, keys,
                              staging.buffer().from(n * tile.count()));
       }

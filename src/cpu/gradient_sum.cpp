@@ -143,19 +143,6 @@ void GradientSum<Real>::add(int worker, const Member& member, int head, Range qu
 }
 
 template <class Real>
-bool GradientSum<Real>::add_whole(int worker, const Member& member, const QueryTile& tile, Range keys,
-                                  Buffer<Real> values) const {
-  const bool whole =
-      tile.heads == 1 && tile.count() % kernels_->lanes == 0 && size(keys) % kernels_->lanes == 0;
-  const bool plain = sums_.type == kScalarOf<Real> && sums_.column_stride == 1 && sums_.row_stride != 0;
-  if (!whole || !plain || problem_->packed()) return false;
-  auto* corner =
-      static_cast<Real*>(member.at(sums_of(worker), tile.head, tile.queries.begin, keys.begin).data);
-  kernels_->transpose({corner, sums_.row_stride}, values, size(keys), tile.count(), true);
-  return true;
-}
-
-template <class Real>
 void GradientSum<Real>::add_number(int worker, const Member& member, int head, Real value) const {
   *static_cast<Real*>(member.at(sums_of(worker), head).data) += value;
 }

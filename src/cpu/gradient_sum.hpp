@@ -30,9 +30,6 @@ class GradientSum {
 
   // `values` is [query][key], and stays as it is.
   void add(int worker, const Member& member, int head, Range queries, Range keys, Buffer<Real> values) const;
-  // The same straight from a tile, if it is of one head and whole vectors. Says whether it did.
-  bool add_whole(int worker, const Member& member, const QueryTile& tile, Range keys,
-                 Buffer<Real> values) const;
   void add_number(int worker, const Member& member, int head, Real value) const;
 
   View sums_of(int worker) const;

@@ -24,6 +24,9 @@ template <class Real, int Rows, int Vectors>
     FOVEAL_UNROLL
     for (int n = 0; n < Vectors; ++n) sums[row][n] = Vector<Real>{};
   }
+#if FOVEAL_X86 == 256
+  FOVEAL_PRAGMA(GCC unroll 4)  // a step is so short that counting it shows
+#endif
   for (int step = product.depth; step > 0; --step, a += depth_stride, b += b_pitch) {
     Vector<Real> right[Vectors];
     FOVEAL_UNROLL
