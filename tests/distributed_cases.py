@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import traceback
+import weakref
 import zlib
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
 from foveal.distributed import attention, gather, shard
@@ -188,6 +190,35 @@ def shard_and_gather(strategy):
     assert torch.equal(own.grad, 2 * own)
 
 
+class Peak(TorchDispatchMode):
+    """The most bytes that tensors made meanwhile hold at once."""
+
+    def __init__(self, *older):
+        super().__init__()
+        self.sizes = weakref.WeakKeyDictionary({x.untyped_storage(): 0 for x in older})
+        self.bytes = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **(options or {}))
+        if isinstance(result, torch.Tensor):
+            self.sizes.setdefault(result.untyped_storage(), result.untyped_storage().nbytes())
+            self.bytes = max(self.bytes, sum(self.sizes.values()))
+        return result
+
+
+def memory(strategy):
+    """Both passes hold a few times a rank's own rows, however long the sequence is."""
+
+    def shares(rows):
+        own = [randn(1, rows, HEADS, 8).requires_grad_() for _ in range(3)]
+        with Peak(*own) as watched:
+            attention(*own, causal=True, strategy=strategy).sum().backward()
+        return watched.bytes / sum(x.nbytes for x in own)
+
+    short, long = shares(32), shares(128)
+    assert 1 < long <= 1.05 * short and long < 8, (short, long)
+
+
 def mistakes(strategy):
     q, k, v = (shard(x, strategy=strategy) for x in inputs().values())
     usual = {"q": q, "k": k, "v": v, "strategy": strategy}
@@ -268,6 +299,7 @@ _OTHERS = (
     huge_bias,
     drawn_seed,
     shard_and_gather,
+    memory,
     mistakes,
 )
 _EACH = {name: partial(matches_one_device, make) for name, make in CALLS.items()}

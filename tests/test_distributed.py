@@ -5,12 +5,10 @@ import os
 import socket
 import subprocess
 import sys
-import weakref
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import distributed_cases
 import foveal
@@ -108,28 +106,12 @@ def test_pieces_know_their_place(backend, tool, packed, dtype):
         assert error <= max(3 * torch.finfo(dtype).eps, 1e-12) * expected[name].abs().max(), name
 
 
-class Peak(TorchDispatchMode):
-    """The most bytes that tensors made meanwhile hold at once."""
-
-    def __init__(self, *older):
-        super().__init__()
-        self.sizes = weakref.WeakKeyDictionary({x.untyped_storage(): 0 for x in older})
-        self.bytes = 0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        result = operator(*arguments, **(options or {}))
-        if isinstance(result, torch.Tensor):
-            self.sizes.setdefault(result.untyped_storage(), result.untyped_storage().nbytes())
-            self.bytes = max(self.bytes, sum(self.sizes.values()))
-        return result
-
-
 def test_a_ranks_memory_follows_its_share(tool):
     def peak(ranks):
         x = torch.zeros(1, 32 * ranks, 1, 16)
         link = tool.Mailbox(ranks // 2, {})
         link.posts = False
-        with Peak(x) as watched:
+        with distributed_cases.Peak(x) as watched:
             one_rank(link, ranks, (x, x, x), x, {"causal": True})
         return watched.bytes
 

@@ -148,8 +148,12 @@ def test_a_huge_window_hides_nothing(backend):
         assert_same(run(*qkv, window=(side, side), wanted=()), run(*qkv, wanted=()))
 
 
-def test_strides_past_two_to_the_31(backend):
+@pytest.mark.parametrize("family", ["best", "sm80", "simt"])
+def test_strides_past_two_to_the_31(backend, family, monkeypatch):
     """The pages between the rows are never touched, so on the CPU they cost no memory."""
+    if family != "best":
+        backend.only_on("cuda", "emulator")
+        monkeypatch.setenv("FOVEAL_KERNELS", family)
     try:
         arena = torch.empty(2**31 + 2**20, dtype=torch.float16, device=backend.device)
     except RuntimeError:

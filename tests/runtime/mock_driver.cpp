@@ -78,9 +78,9 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoadData(CUmodule*, const void*) {
+CUresult cuModuleLoadData(CUmodule*, const void* image) {
   REQUIRE(current == kPrimary && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
-  return CUDA_SUCCESS;
+  return std::strcmp(static_cast<const char*>(image), "image") == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {
@@ -127,7 +127,10 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace foveal::jit {
-const Compiler& compiler() { throw std::logic_error("nothing is compiled here"); }
+const Compiler& compiler() {
+  static const Compiler later_than_the_driver{.major = 14};
+  return later_than_the_driver;
+}
 std::string cubin(const std::string&, const std::string&, int) { return {}; }
 }  // namespace foveal::jit
 
@@ -178,6 +181,11 @@ void check_launches(cuda::Device& gpu) {
   launch.shared_bytes = 200000;
   try {
     gpu.launch(kernel, launch, kStream);
+  } catch (const std::runtime_error& error) {
+    std::puts(error.what());
+  }
+  try {
+    gpu.load("of a later format", "probe");
   } catch (const std::runtime_error& error) {
     std::puts(error.what());
   }

@@ -26,3 +26,4 @@ def test_the_declared_driver_interface_agrees_with_nvidias_header(tmp_path):
     result = subprocess.run(tmp_path / "mock", capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "could not launch probe with 70000 blocks" in result.stdout
+    assert "NVRTC 14 is too new for this driver, which runs CUDA 13. Update the driver" in result.stdout
