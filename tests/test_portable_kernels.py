@@ -69,7 +69,7 @@ def test_explain_names_the_slow_path(kernels, monkeypatch):
     q, k, v = kernels.qkv()
     if foveal.explain(q, k, v).family != "simt":
         assert "float64" in reason(foveal.explain(q.double(), k.double(), v.double()))
-        assert "512" in reason(foveal.explain(*kernels.qkv(dim=520)))
+        assert "512" in reason(foveal.explain(*kernels.qkv(dim=1032)))
         by_query = kernels.randn(1, 1, 150, 1).requires_grad_()
         found = foveal.explain(q, k, v, bias=by_query, deterministic=True)
         assert found.family != "simt" and "deterministic" in reason(found.backward)

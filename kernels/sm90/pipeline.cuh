@@ -12,10 +12,10 @@ namespace foveal::sm90 {
 // One warp's place in a ring of buffers, each with a barrier for "full" and one for "empty".
 template <int Stages>
 class Pipeline {
-  static_assert(Stages >= 1 && Stages <= kMaxStages);
+  static_assert(Stages >= 1 && Stages <= 2 * kMaxStages);
 
  public:
-  // `number` tells a block's pipelines apart.
+  // `number` tells a block's pipelines apart. One of more than kMaxStages takes the next number too.
   FOVEAL_INLINE Pipeline(u32 control, int number)
       : barriers_(control + kWorkSlots * kWorkBytes + number * kPipelineBytes) {}
 
@@ -28,7 +28,9 @@ class Pipeline {
   }
 
   FOVEAL_INLINE int stage() const { return static_cast<int>(count_ % Stages); }
-  FOVEAL_INLINE void advance() { count_ = Stages == 3 && count_ == 5 ? 0 : count_ + 1; }
+  FOVEAL_INLINE void advance() {
+    count_ = (Stages & (Stages - 1)) != 0 && count_ == 2 * Stages - 1 ? 0 : count_ + 1;
+  }
 
   // The writer's side.
   FOVEAL_INLINE void wait_empty() const { ptx::mbarrier_wait(empty(), phase() ^ 1); }

@@ -16,14 +16,14 @@ FOVEAL_INLINE void pin(Fragments&... fragments) {
   (pin_all(fragments), ...);
 }
 
-// d = a * b, with both in shared memory.
+// d = a * b, or d += a * b, with both in shared memory.
 template <class T, int Depth, int Width, class A, class B>
-FOVEAL_INLINE void start_product(Fragment<Width>& d, A a, B b) {
+FOVEAL_INLINE void start_product(Fragment<Width>& d, A a, B b, bool accumulate = false) {
   ptx::wgmma_fence();
   FOVEAL_UNROLL
   for (int depth = 0; depth < Depth; depth += 16) {
-    ptx::Wgmma<Width>::template from_shared<T, A::kTransposed, B::kTransposed>(d.at, a.at_depth(depth),
-                                                                               b.at_depth(depth), depth > 0);
+    ptx::Wgmma<Width>::template from_shared<T, A::kTransposed, B::kTransposed>(
+        d.at, a.at_depth(depth), b.at_depth(depth), accumulate || depth > 0);
   }
   ptx::wgmma_commit();
 }

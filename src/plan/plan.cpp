@@ -27,17 +27,22 @@ Family forced_family() {
 }
 
 // Null if tensor cores can take the call.
-const char* reason_for_simt(const Call& call, const DeviceFacts& device) {
+const char* reason_for_simt(const Call& call, const DeviceFacts& device, bool on_sm90) {
   const Problem& problem = call.problem;
   if (device.capability < kSm80MinCapability) return "the fast kernels need compute capability 8.0";
   if (problem.q.type == Scalar::kF64) return "the fast kernels do not take float64";
-  if (std::max(problem.dim, problem.dim_v) > kSm80MaxDim) return "the fast kernels take head sizes up to 512";
+  if (!on_sm90 && std::max(problem.dim, problem.dim_v) > kSm80MaxDim)
+    return "the fast kernels take head sizes up to 512, and in 16 bits on Hopper mostly up to 1024";
   if (call.deterministic && call.gradients != nullptr) return reason_sums_vary(call, true);
   return nullptr;
 }
 
 bool sm90_takes(const Call& call, const DeviceFacts& device) {
   const Problem& problem = call.problem;
+  // The kernels for wide heads sum a shared bias's gradient by atomics only.
+  if (is_wide(problem) && call.deterministic && call.gradients != nullptr &&
+      reason_sums_vary(call, false) != nullptr)
+    return false;
   return device.capability == 90 && size_of(problem.q.type) == 2 &&
          std::max(problem.dim, problem.dim_v) <= kSm90MaxDim;
 }
@@ -49,11 +54,18 @@ Plan plan_attention(const Call& call, const DeviceFacts& device, void* workspace
     plan_decoding(plan, call, device);
     return plan;
   }
-  const char* reason = forced == Family::kSimt ? "FOVEAL_KERNELS asks for it" : reason_for_simt(call, device);
+  const bool on_sm90 = forced == Family::kBest && sm90_takes(call, device);
+  const char* reason =
+      forced == Family::kSimt ? "FOVEAL_KERNELS asks for it" : reason_for_simt(call, device, on_sm90);
   if (reason == nullptr) {
     Plan plan{Workspace(workspace)};
-    if (forced == Family::kBest && sm90_takes(call, device)) {
-      (call.gradients != nullptr ? plan_sm90_backward : plan_sm90_forward)(plan, call, device);
+    if (on_sm90) {
+      const bool wide = is_wide(call.problem);
+      if (call.gradients != nullptr) {
+        (wide ? plan_sm90_wide_backward : plan_sm90_backward)(plan, call, device);
+      } else {
+        (wide ? plan_sm90_wide_forward : plan_sm90_forward)(plan, call, device);
+      }
       return plan;
     }
     if (plan_sm80(plan, call, device)) return plan;

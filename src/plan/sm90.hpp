@@ -7,15 +7,21 @@
 
 namespace foveal::plan {
 
-constexpr int kSm90MaxDim = 256;
+constexpr int kSm90MaxDim = 1024;
+
+// Such heads have plans of their own, and leave no shared memory for a bias.
+inline bool is_wide(const Problem& problem) { return std::max(problem.dim, problem.dim_v) > 256; }
 
 void plan_sm90_forward(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_backward(Plan& plan, const Call& call, const DeviceFacts& device);
+void plan_sm90_wide_forward(Plan& plan, const Call& call, const DeviceFacts& device);
+void plan_sm90_wide_backward(Plan& plan, const Call& call, const DeviceFacts& device);
 
 // What the two passes have in common: tensor maps, and the launch.
 class Sm90Pass : protected TiledPass {
  public:
-  Sm90Pass(Plan& plan, const Call& call, const DeviceFacts& device) : TiledPass(plan, call, device, "sm90") {}
+  Sm90Pass(Plan& plan, const Call& call, const DeviceFacts& device)
+      : TiledPass(plan, call, device, "sm90", is_wide(call.problem) ? 0 : 4) {}
 
  protected:
   // Asks for the tensor map at `offset` in the parameters. It fills shared tiles of that size.

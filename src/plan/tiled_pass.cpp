@@ -4,7 +4,8 @@
 
 namespace foveal::plan {
 
-TiledPass::TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, const char* family)
+TiledPass::TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, const char* family,
+                     int most_streamed_bytes)
     : plan_(plan), device_(device), given_(call), call_(call) {
   plan.family = family;
   plan.launches.reserve(4);
@@ -19,7 +20,7 @@ TiledPass::TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, co
   stage_input(problem_.v, v_size(), "v");
   variant_ = variant_of(call_);
   if (relative_bias_) variant_.bias[problem_.biases - 1].diagonal = true;
-  choose_streamed_bias();
+  if (most_streamed_bytes > 0) choose_streamed_bias(most_streamed_bytes);
 }
 
 bool TiledPass::needs_stand_in(const View& view, Matrix size, const char* name) {
@@ -48,8 +49,7 @@ void TiledPass::stage_result(View& view, Matrix size, const char* name) {
                        extents);
 }
 
-void TiledPass::choose_streamed_bias() {
-  const int most_bytes = std::string_view(plan_.family) == "sm90" ? 4 : 2;
+void TiledPass::choose_streamed_bias(int most_bytes) {
   for (int n = 0; n < given_.problem.biases && problem_.seq_kv > 0; ++n) {
     View& bias = problem_.bias[n];
     if (bias.row_stride == 0 || bias.column_stride == 0) continue;

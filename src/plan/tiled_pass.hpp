@@ -17,7 +17,9 @@ inline int padded(int columns) { return round_up(std::max(columns, 1), 8); }
 
 class TiledPass {
  public:
-  TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, const char* family);
+  // `most_streamed_bytes`: of an element of a bias that the kernels take through shared memory; 0 if none.
+  TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, const char* family,
+            int most_streamed_bytes);
   TiledPass(const TiledPass&) = delete;
   TiledPass& operator=(const TiledPass&) = delete;
 
@@ -75,7 +77,7 @@ class TiledPass {
 
  private:
   bool needs_stand_in(const View& view, Matrix size, const char* name);
-  void choose_streamed_bias();
+  void choose_streamed_bias(int most_bytes);
   void route_to_sums(View& gradient, const Extents& extents);
   BiasGradient route_bias_gradient(View& gradient);
 

@@ -1,0 +1,345 @@
+// The Hopper forward kernel for wide heads. Blocks are persistent, and take a line of 64 queries at a time.
+//
+// The output of so few queries already takes two warpgroups' registers, half of the columns each. A third
+// makes the scores and their softmax, and hands those two P and the rows' factors through shared memory.
+// Whole tiles of K and V would not fit there, so one producer warp streams K in slabs of 64 columns, and
+// another V in runs of a few keys.
+#pragma once
+
+#include "core/keep_bits.cuh"
+#include "core/parked_sums.cuh"
+#include "core/scores.cuh"
+#include "core/softmax.cuh"
+#include "core/walk.cuh"
+#include "sm90/wide_operands.cuh"
+#include "sm90/wide_params.hpp"
+
+namespace foveal::sm90 {
+
+template <WideForwardConfig C, Variant V>
+struct WideForwardBlock {
+  static constexpr int kTileKv = C.tile_kv;
+  static constexpr WideForwardLayout kLayout{C};
+
+  struct alignas(16) Work {
+    Walk<V.mapped> walk;  // never empty
+    int first_query;
+    int batch, head;
+    bool live;
+    Words2 stream;
+    Sequence sequence;
+  };
+
+  // For a lane's two rows.
+  struct alignas(16) RowFactors {
+    float carry[2];  // of the output so far
+    float last[2];   // of the whole output; only with a line's last tile
+  };
+
+  const ForwardParams& params;
+  const u32 base = ptx::shared_base();
+  const SharedTile<kGroupRows, C.depth()> q_tile{base + kLayout.q};
+  const SharedTile<kTileKv, kGroupRows> k_slabs{base + kLayout.k};
+  const SharedTile<C.v_rows, round_up(C.half_width(), kGroupRows)> v_halves{base + kLayout.v};  // two a stage
+  const SharedTile<kGroupRows, kTileKv> p_tiles{base + kLayout.p};
+  WorkQueue<Work> works{base + kLayout.control};
+  Pipeline<1> q{base + kLayout.control, 1};
+  Pipeline<C.p_stages> p{base + kLayout.control, 2};
+  Pipeline<C.k_stages> k{base + kLayout.control, 3};
+  Pipeline<C.v_stages> v{base + kLayout.control, 5};
+
+  FOVEAL_INLINE void initialise() const {
+    works.initialise(1, 1 + 4 + 8);
+    q.initialise(1, 4);
+    k.initialise(1, 4);
+    p.initialise(4, 8);
+    v.initialise(1, 8);
+    ptx::fence_mbarrier_init();
+  }
+
+  // `warp` counts within its warpgroup.
+  FOVEAL_INLINE u32 row_factors(int warp) const {
+    return base + kLayout.factors + p.stage() * kRowFactorBytes +
+           (8 * warp + lane_row()) * sizeof(RowFactors);
+  }
+
+  FOVEAL_INLINE void produce_lines() {
+    const Problem& problem = params.common.problem;
+    const Schedule& schedule = params.common.schedule;
+    for (int index = ptx::block_index(); index < schedule.items; index = next_item(schedule, index)) {
+      WorkItem item{};
+      if (schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_q, problem.seq_q, kGroupRows,
+                                  item)) {
+        produce_line(item);
+      }
+    }
+    works.publish({});
+  }
+
+  FOVEAL_INLINE void produce_values() {
+    const CommonParams& common = params.common;
+    works.for_each([&](Work work) FOVEAL_LAMBDA {
+      ptx::Coordinates at = coordinates(common.v_steps, batch_index<V>(common.problem, work.batch),
+                                        common.problem.group.quotient(work.head), 0);
+      for (auto walk = work.walk.uniform(); !walk.done(); walk.next()) {
+        FOVEAL_NO_UNROLL
+        for (int row = 0; row < kTileKv; row += C.v_rows) {
+          at.row = work.sequence.kv_first + walk.tile * kTileKv + row;
+          v.wait_empty();
+          if (ptx::elect_one()) {
+            const u32 barrier = v.expect(2 * v_halves.kBytes);
+            v_halves[2 * v.stage()].load(params.v, at, barrier);
+            v_halves[2 * v.stage() + 1].load(params.v, {C.half_width(), at.row, at.head, at.batch}, barrier);
+          }
+          v.advance();
+        }
+      }
+    });
+  }
+
+ private:
+  FOVEAL_INLINE void produce_line(const WorkItem& item) {
+    const CommonParams& common = params.common;
+    const Problem& problem = common.problem;
+    const Sequence sequence = sequence_of<V.ragged>(problem, item.batch);
+    const int query = item.tile * kGroupRows;
+    if (query >= sequence.q_rows) return;
+    const BatchIndex batch = batch_index<V>(problem, item.batch);
+    auto walk = Walk<V.mapped>::over(sequence.keys_of_any({query, query + kGroupRows}), kTileKv,
+                                     common.tile_map.line(batch, item.head, item.line));
+    if (walk.done()) walk = walk.single();  // all hidden, and gives the zeros that the rows need
+    const Words2 stream = V.dropout ? stream_of(problem, item.batch, item.head) : Words2{};
+    works.publish({walk, query, item.batch, item.head, true, stream, sequence});
+
+    load_next(q, q_tile, params.q, coordinates(common.q_steps, batch, item.head, sequence.q_first + query));
+    ptx::Coordinates at = coordinates(common.k_steps, batch, problem.group.quotient(item.head), 0);
+    for (; !walk.done(); walk.next()) {
+      at.row = sequence.kv_first + walk.tile * kTileKv;
+      FOVEAL_NO_UNROLL
+      for (at.column = 0; at.column < C.dim; at.column += kGroupRows) load_next(k, k_slabs, params.k, at);
+    }
+  }
+};
+
+// The warpgroup that makes P.
+template <WideForwardConfig C, Variant V, class Functions>
+class WideScorer : WideForwardBlock<C, V> {
+  using Block = WideForwardBlock<C, V>;
+  using Work = typename Block::Work;
+  using T = ElementOf<V.element>;
+  using Block::kTileKv, Block::p, Block::params, Block::q, Block::works;
+  static_assert(!V.streams_bias());
+
+ public:
+  FOVEAL_INLINE WideScorer(const Block& block, int warp) : Block(block), warp_(warp), keys_(block.k) {}
+
+  FOVEAL_INLINE void run() {
+    works.for_each([&](const Work& work) FOVEAL_LAMBDA {
+      // Rows past the sequence's end are never written, so they need no mask.
+      const Range queries{work.first_query, lesser(work.first_query + kGroupRows, work.sequence.q_rows)};
+      const Range clear_keys = uniform(work.sequence.keys_of_all(queries));
+      softmax_.reset();
+      q.wait_full();
+      bool holds_weights = false;
+      for (walk_ = work.walk.uniform(); !walk_.done(); holds_weights = true) {
+        multiply(holds_weights);
+        weigh(clear_keys);
+      }
+      hand_over();
+    });
+  }
+
+ private:
+  // The tile before is handed over only now, so that its P·V lasts through this one's softmax.
+  FOVEAL_INLINE void multiply(bool holds_weights) {
+    FOVEAL_UNROLL
+    for (int column = 0; column < C.depth(); column += kGroupRows) {
+      if (column == C.head_start * kGroupRows && holds_weights) hand_over();
+      const auto slab = this->k_slabs[keys_.wait_full()];
+      start_product<T, kGroupRows>(scores_, this->q_tile.from(0, column).depth_across(), slab.depth_across(),
+                                   column > 0);
+      keys_.product_started();
+    }
+    keys_.finish(scores_);
+  }
+
+  FOVEAL_INLINE void hand_over() {
+    p.fill();
+    p.advance();
+  }
+
+  FOVEAL_INLINE void weigh(Range clear_keys) {
+    const CommonParams& common = params.common;
+    const Problem& problem = common.problem;
+    const int key = walk_.tile * kTileKv;
+    const bool needs_custom_mask = walk_.needs_custom_mask();
+    walk_.next();
+    if (walk_.done()) q.release();
+
+    const Work work = works.read();
+    const int query = work.first_query + 16 * warp_;
+    const ScoreHooks<V, Functions, kTileKv, false> hooks(problem, common.factors, common.arguments,
+                                                         work.sequence, work.batch, work.head, query, key);
+    ScoreMemory<kTileKv> unused;
+    hooks.apply(scores_, unused, {});
+    if (needs_custom_mask) hooks.mask_custom(scores_);
+    if (!clear_keys.covers({key, key + kTileKv})) hooks.mask_bounds(scores_);
+    typename Block::RowFactors factors{};
+    softmax_.update(scores_, common.factors.scale_log2, factors.carry);
+    PackedFragment<T, kTileKv> weights;
+    weights.pack(scores_);
+    if constexpr (V.dropout) {
+      KeepBits<kTileKv> keep;
+      keep.template draw<V.dropout_straddles>(work.stream, common.threshold, problem.offsets, query, key);
+      keep.drop(weights);
+    }
+    pin(weights);
+    if (walk_.done()) finish(factors);
+
+    p.wait_empty();
+    this->p_tiles[p.stage()].template write<false>(16 * warp_, weights);
+    if (lane_column() == 0) ptx::store_shared(this->row_factors(warp_), factors);
+    ptx::fence_async_shared();
+  }
+
+  FOVEAL_INLINE void finish(typename Block::RowFactors& factors) const {
+    const Problem& problem = params.common.problem;
+    const Work work = works.read();
+    const BatchIndex batch = batch_index<V>(problem, work.batch);
+    const int query = work.first_query + 16 * warp_;
+    const RowResults results = finish_rows<V>(softmax_, problem, params.common.factors, batch, work.head);
+    results.write_lse(problem, batch, work.head, work.sequence.q_first + query, work.sequence.q_rows - query);
+    factors.last[0] = results.upper.factor;
+    factors.last[1] = results.lower.factor;
+  }
+
+  const int warp_;
+  OperandReader<C.k_stages> keys_;
+  Walk<V.mapped> walk_;
+  Fragment<kTileKv> scores_;
+  OnlineSoftmax<V.exact_scores> softmax_;
+};
+
+// A warpgroup that sums one half of the output's columns.
+template <WideForwardConfig C, Variant V>
+class WideSummer : WideForwardBlock<C, V> {
+  using Block = WideForwardBlock<C, V>;
+  using Work = typename Block::Work;
+  using T = ElementOf<V.element>;
+  using Block::kTileKv, Block::p, Block::params, Block::works;
+  static constexpr int kWidth = C.half_width();
+
+ public:
+  FOVEAL_INLINE WideSummer(const Block& block, int warp)
+      : Block(block), half_(warp / 4), warp_(warp % 4), values_(block.v) {}
+
+  FOVEAL_INLINE void run() {
+    works.for_each([&](const Work& work) FOVEAL_LAMBDA {
+      const Range keys = uniform(work.sequence.keys);
+      out_.clear();
+      parked_.reset();
+      for (auto walk = work.walk.uniform(); !walk.done(); walk.next()) add_tile(walk.tile * kTileKv, keys);
+      write_output();
+    });
+  }
+
+ private:
+  FOVEAL_INLINE void add_tile(int key, Range keys) {
+    if (V.out_residual && parked_.is_due_after(kTileKv)) {
+      parked_.park(out_, parking_place());
+      out_.clear();
+    }
+    p.wait_full();
+    factors_ = ptx::load_shared<typename Block::RowFactors>(this->row_factors(warp_));
+    if (ptx::any(factors_.carry[0] != 1 || factors_.carry[1] != 1)) {
+      out_.scale_rows(factors_.carry[0], factors_.carry[1]);
+      if constexpr (V.out_residual) parked_.scale_rows(factors_.carry[0], factors_.carry[1]);
+    }
+    pin(out_);
+    const auto weights = this->p_tiles[p.stage()];
+    FOVEAL_UNROLL
+    for (int row = 0; row < kTileKv; row += C.v_rows) {
+      const auto values = this->v_halves[2 * values_.wait_full() + half_];
+      if constexpr (V.ragged) values.zero_outside(keys, key + row, half_);
+      const decltype(weights) from_row{weights.base + weights.offset(0, row)};
+      start_values(from_row.depth_across(), values);
+      values_.product_started();
+    }
+    values_.finish(out_);
+    p.release();
+  }
+
+  // In a block of 512 threads, ptxas refuses a product of 256 columns.
+  template <class Weights, class Values>
+  FOVEAL_INLINE void start_values(Weights weights, Values values) {
+    constexpr int kFirst = kWidth > 192 ? 128 : kWidth;
+    ptx::wgmma_fence();
+    FOVEAL_UNROLL
+    for (int row = 0; row < C.v_rows; row += 16) {
+      ptx::Wgmma<kFirst>::template from_shared<T, false, true>(out_.at, weights.at_depth(row),
+                                                               values.depth_down().at_depth(row), true);
+      if constexpr (kFirst < kWidth) {
+        ptx::Wgmma<kWidth - kFirst>::template from_shared<T, false, true>(
+            out_.at + kFirst / 2, weights.at_depth(row), values.from(0, kFirst).depth_down().at_depth(row),
+            true);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  FOVEAL_INLINE ParkingPlace parking_place() const {
+    const Problem& problem = params.common.problem;
+    const Work work = works.read();
+    const int query = work.first_query + 16 * warp_;
+    return ParkingPlace::of(problem, batch_index<V>(problem, work.batch), work.head,
+                            work.sequence.q_first + query, work.sequence.q_rows - query)
+        .slice(half_ * kWidth, C.dim_v - half_ * kWidth);
+  }
+
+  FOVEAL_INLINE void write_output() {
+    if constexpr (V.out_residual) parked_.add_to(out_, parking_place());
+    const Problem& problem = params.common.problem;
+    const Work work = works.read();
+    const int query = work.first_query + 16 * warp_;
+    PackedFragment<T, kWidth> rounded;
+    const auto write = [&](const View& view) FOVEAL_LAMBDA {
+      T* const matrix = view.matrix<T>(batch_index<V>(problem, work.batch), work.head);
+      store_rows(rounded, matrix + (work.sequence.q_first + query) * view.row_stride + half_ * kWidth,
+                 view.row_stride, work.sequence.q_rows - query, C.dim_v - half_ * kWidth);
+    };
+    rounded.pack(out_, factors_.last[0], factors_.last[1]);
+    write(problem.out);
+    if constexpr (V.out_residual) {
+      pin(out_);  // rounds again, as there are no registers to keep the words in
+      rounded.pack(out_, factors_.last[0], factors_.last[1]);
+      rounded.keep_residual(out_, factors_.last[0], factors_.last[1]);
+      write(problem.out_residual);
+    }
+  }
+
+  const int half_, warp_;  // the warp counts within the warpgroup
+  OperandReader<C.v_stages> values_;
+  typename Block::RowFactors factors_;
+  Fragment<kWidth> out_;
+  ParkedSums<kWidth> parked_;
+};
+
+template <WideForwardConfig C, Variant V, class Functions>
+FOVEAL_INLINE void wide_forward(const ForwardParams& params) {
+  WideForwardBlock<C, V> block{params};
+  const int warp = start_block(block, params.q, params.k, params.v);
+  if (warp < 4) {
+    ptx::shrink_registers<C.team.producer_registers>();
+    if (warp == 0) block.produce_lines();
+    if (warp == 1) block.produce_values();
+  } else {
+    ptx::grow_registers<C.team.consumer_registers()>();
+    if (warp < 8) {
+      WideScorer<C, V, Functions>(block, warp - 4).run();
+    } else {
+      WideSummer<C, V>(block, warp - 8).run();
+    }
+  }
+}
+
+}  // namespace foveal::sm90

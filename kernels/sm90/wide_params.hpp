@@ -1,0 +1,117 @@
+// The Hopper kernels for head sizes past 256. The planner and the kernels share this.
+//
+// A block's registers cannot hold dK and dV of such heads, and a pass for each gradient would make the
+// scores three times. So the backward pass goes a strip at a time: a run of keys, with all their queries. One
+// kernel leaves the strip's P and dS in the workspace, and another multiplies them into the gradients.
+#pragma once
+
+#include "sm90/config.hpp"
+#include "sm90/params.hpp"
+
+namespace foveal::sm90 {
+
+constexpr int kWidestProduct = 256;
+
+// Wider rows are made in equal slices of columns.
+FOVEAL_INLINE constexpr int slices_of(int columns, int widest = kWidestProduct) {
+  return ceil_div(columns, widest);
+}
+FOVEAL_INLINE constexpr int slice_width(int columns, int widest = kWidestProduct) {
+  return round_up(ceil_div(columns, slices_of(columns, widest)), 8);
+}
+
+struct WideForwardConfig {
+  Team team;  // of three consumers
+  int dim = 0, dim_v = 0;
+  int tile_kv = 128;
+  int v_rows = 16;  // keys in a stage of V
+  int k_stages = 2, v_stages = 2, p_stages = 1;
+  int head_start = 0;  // slabs of Q·K that start before the P·V of the tile before
+
+  FOVEAL_INLINE constexpr int depth() const { return round_up(dim, kGroupRows); }
+  FOVEAL_INLINE constexpr int half_width() const { return round_up(dim_v / 2, 8); }
+};
+
+constexpr int kRowFactorBytes = 2 * kGroupRows * 4;
+
+struct WideForwardLayout {
+  int q, k, v, p, factors, control, bytes;
+
+  FOVEAL_INLINE constexpr explicit WideForwardLayout(const WideForwardConfig& c)
+      : q(0),
+        k(q + tile_bytes(kGroupRows, c.depth())),
+        v(k + c.k_stages * tile_bytes(c.tile_kv, kGroupRows)),
+        p(v + c.v_stages * 2 * tile_bytes(c.v_rows, round_up(c.half_width(), kGroupRows))),
+        factors(p + c.p_stages * tile_bytes(kGroupRows, c.tile_kv)),
+        control(factors + c.p_stages * kRowFactorBytes),
+        bytes(control + kControlBytes + kPipelineBytes) {}
+};
+
+// A tile of scores is two consumers' keys by as many queries. In the workspace it is four quarters,
+// [key half][query half], each the image of a shared tile with keys along its rows.
+constexpr int kStripTile = 2 * kGroupRows;
+constexpr int kQuarterBytes = tile_bytes(kGroupRows, kGroupRows);
+constexpr int kStripTileBytes = 4 * kQuarterBytes;
+
+// A line is a tile's worth of one head's queries or keys, and a unit a head of a sequence, as in a Schedule.
+struct Strip {
+  int first_unit, units;  // of key heads
+  Range key_lines;
+  int query_lines;  // of the call
+  int query_span;   // the most of those that one strip touches
+  u8* weights;      // P after dropout; null unless dV is wanted
+  u8* gradients;    // dS; null unless dQ or dK is
+  float* dq_sums;   // of queries whose keys lie in several strips
+
+  FOVEAL_INLINE int lines() const { return key_lines.end - key_lines.begin; }
+  // `unit` counts the strip's query heads.
+  FOVEAL_INLINE i64 row(int unit, int query_line) const {
+    return static_cast<i64>(unit) * query_span + query_line % query_span;
+  }
+  FOVEAL_INLINE i64 offset(int unit, int query_line, int key_line) const {
+    return (row(unit, query_line) * lines() + key_line - key_lines.begin) * kStripTileBytes;
+  }
+};
+
+struct StripParams {
+  TensorMap q, k, v, dout;
+  CommonParams common;
+  Gradients gradients;
+  QueryTiles tiles;  // of kGroupRows queries
+  Strip strip;
+  int* other_counter;  // each of the two kernels zeroes that of the other's schedule
+};
+
+struct StripScoresConfig {
+  Team team;
+  int dim = 0, dim_v = 0;
+  int stages = 6;
+  int lead = 0;     // slabs by which one consumer is ahead, so that its hooks run beside the other's products
+  int uses_ds = 1;  // false if dV is all that is wanted
+};
+
+struct StripScoresLayout {
+  int operands, out, stats, keep, control, bytes;
+
+  FOVEAL_INLINE constexpr StripScoresLayout(const StripScoresConfig& c, const Variant& variant)
+      : operands(0),
+        out(operands + c.stages * 2 * tile_bytes(kStripTile, kGroupRows)),
+        stats(out + 4 * kQuarterBytes),
+        keep(stats + stat_planes(variant) * kStripTile * 4),
+        control(keep + (variant.dropout ? kStripTile * kStripTile / 8 : 0)),
+        bytes(control + kControlBytes) {}
+};
+
+struct StripProductsConfig {
+  Team team;
+  int dim = 0, dim_v = 0;
+  int stages = 4;
+
+  FOVEAL_INLINE constexpr int stage_bytes() const {
+    return 2 * kQuarterBytes +
+           tile_bytes(kGroupRows, round_up(greater(slice_width(dim), slice_width(dim_v)), kGroupRows));
+  }
+  FOVEAL_INLINE constexpr int bytes() const { return stages * stage_bytes() + kControlBytes; }
+};
+
+}  // namespace foveal::sm90

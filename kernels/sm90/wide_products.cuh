@@ -1,0 +1,289 @@
+// The second kernel of a strip: dV = P·dO, dK = dS·Q and dQ += dS·K, as plain matrix products.
+//
+// Blocks are persistent. An item is a line of keys or queries by one slice of a gradient's columns, and each
+// of two consumer warpgroups keeps 64 of its rows in registers. One producer warp walks the line's visible
+// tiles, half a tile to a stage. Every sum has one owner and one order, so results repeat bit for bit.
+#pragma once
+
+#include "sm90/wide_strip.cuh"
+
+namespace foveal::sm90 {
+
+enum class StripProduct : u8 { kDv, kDk, kDq };
+
+template <StripProductsConfig C, Variant V>
+struct StripProductsBlock {
+  using T = ElementOf<V.element>;
+  using Quarter = SharedTile<kGroupRows, kGroupRows>;
+  template <StripProduct P>
+  static constexpr int kColumns = P == StripProduct::kDv ? C.dim_v : C.dim;
+  template <StripProduct P>
+  using Slice = SharedTile<kGroupRows, round_up(slice_width(kColumns<P>), kGroupRows)>;
+
+  // An item is one of these for each of its tiles, and one that closes it.
+  struct alignas(16) Work {
+    bool live, closes;
+    StripProduct product;
+    bool resumes, finishes;  // false if earlier, or later, strips add to the same rows
+    Range valid;             // rows of the slice's tile
+    int rows, columns;       // that the gradient has from `out` on
+    T* out;
+    float* sums;
+  };
+
+  const StripParams& params;
+  const u32 base = ptx::shared_base();
+  WorkQueue<Work> works{base + C.stages * C.stage_bytes()};
+  Pipeline<C.stages> operands{base + C.stages * C.stage_bytes(), 1};
+
+  FOVEAL_INLINE void initialise() const {
+    works.initialise(1, 4 * C.team.consumers);
+    operands.initialise(1, 4 * C.team.consumers);
+    ptx::fence_mbarrier_init();
+  }
+
+  // A stage holds a quarter for each consumer, and 64 rows of a slice of dO, Q or K.
+  FOVEAL_INLINE Quarter quarter(int stage, int consumer) const {
+    return Quarter{base + stage * C.stage_bytes()}[consumer];
+  }
+  template <StripProduct P>
+  FOVEAL_INLINE Slice<P> slice(int stage) const {
+    return {quarter(stage, 2).base};
+  }
+
+  // Lines of keys come first, as they are the longest. Slices of one line run side by side, and share L2.
+  FOVEAL_INLINE void produce() {
+    const Strip& strip = params.strip;
+    const Gradients& gradients = params.gradients;
+    if (ptx::block_index() == 0) ptx::store(params.other_counter, 0);
+    const int dv_slices = gradients.v ? slices_of(C.dim_v) : 0;
+    const int key_slices = dv_slices + (gradients.k ? slices_of(C.dim) : 0);
+    const int key_items = strip.units * strip.lines() * key_slices;
+    const Range query_lines = StripLine<V>::query_lines(params);
+    const int span = gradients.q ? query_lines.end - query_lines.begin : 0;
+    const int items = key_items + strip.units * params.common.problem.group.value * span * slices_of(C.dim);
+    for (int index = ptx::block_index(); index < items; index = next_item(params.common.schedule, index)) {
+      if (index >= key_items) {
+        const int row = (index - key_items) / slices_of(C.dim);
+        produce_queries(row / span, query_lines.end - 1 - row % span, (index - key_items) % slices_of(C.dim));
+        continue;
+      }
+      const int unit = index / key_slices / strip.lines();
+      const int line = strip.key_lines.begin + index / key_slices % strip.lines();
+      const int part = index % key_slices;
+      if (part < dv_slices) {
+        produce_keys<StripProduct::kDv>(unit, line, part);
+      } else {
+        produce_keys<StripProduct::kDk>(unit, line, part - dv_slices);
+      }
+    }
+    works.publish({});
+  }
+
+ private:
+  template <StripProduct P>
+  FOVEAL_INLINE void produce_keys(int unit, int key_line, int part) {
+    constexpr bool kValues = P == StripProduct::kDv;
+    const CommonParams& common = params.common;
+    const Strip& strip = params.strip;
+    const auto line = StripLine<V>::of_keys(params, unit, key_line);
+    const Sequence& sequence = line.sequence;
+    const int key = line.tile * kStripTile;
+    if (key >= sequence.kv_rows) return;
+    const BatchIndex batch = batch_index<V>(common.problem, line.batch);
+    const int column = part * slice_width(kColumns<P>);
+    const int group = common.problem.group.value;
+    for (int member = 0; member < group; ++member) {
+      const int head = line.head * group + member;
+      auto walk = Walk<V.mapped>::over(sequence.queries_of_any({key, key + kStripTile}), kStripTile,
+                                       common.tile_map.line(batch, head, key_line));
+      for (; !walk.done(); walk.next()) {
+        const int query = walk.tile * kStripTile;
+        works.publish({.live = true, .product = P, .valid = {0, sequence.q_len - query}});
+        load_tile<P>((kValues ? strip.weights : strip.gradients) +
+                         strip.offset(unit * group + member, line.first_query_line + walk.tile, key_line),
+                     kValues ? params.dout : params.q,
+                     coordinates(kValues ? common.out_steps : common.q_steps, batch, head,
+                                 sequence.q_first + query, column));
+      }
+    }
+    const View& view = kValues ? params.gradients.v : params.gradients.k;
+    works.publish(
+        {.live = true,
+         .closes = true,
+         .product = P,
+         .finishes = true,
+         .rows = sequence.kv_rows - key,
+         .columns = kColumns<P> - column,
+         .out = view.matrix<T>(batch, line.head) + (sequence.kv_first + key) * view.row_stride + column});
+  }
+
+  FOVEAL_INLINE void produce_queries(int unit, int query_line, int part) {
+    const CommonParams& common = params.common;
+    const Strip& strip = params.strip;
+    const auto line = StripLine<V>::of_queries(params, unit, query_line);
+    const Sequence& sequence = line.sequence;
+    const int query = line.tile * kStripTile;
+    if (query >= sequence.q_rows) return;
+    // Queries that see nothing get their zeros from the strip of the sequence's first keys.
+    auto seen = Walk<false>::over(sequence.keys_of_any({query, query + kStripTile}), kStripTile, nullptr);
+    if (seen.done()) seen = seen.single();
+    const Range all{line.first_key_line + seen.tile, line.first_key_line + seen.end};
+    const Range here{greater(all.begin, strip.key_lines.begin), lesser(all.end, strip.key_lines.end)};
+    if (here.empty()) return;
+
+    const BatchIndex batch = batch_index<V>(common.problem, line.batch);
+    const int column = part * slice_width(C.dim);
+    const View& view = params.gradients.q;
+    Work work{.live = true,
+              .product = StripProduct::kDq,
+              .resumes = all.begin < here.begin,
+              .finishes = all.end == here.end,
+              .rows = sequence.q_rows - query,
+              .columns = C.dim - column,
+              .out = view.matrix<T>(batch, line.head) + (sequence.q_first + query) * view.row_stride + column,
+              .sums = strip.dq_sums + (strip.row(unit, query_line) * slices_of(C.dim) + part) * kStripTile *
+                                          slice_width(C.dim)};
+    for (int key_line = here.begin; key_line < here.end; ++key_line) {
+      if (!line.against(common, key_line).visible) continue;
+      const int key = (key_line - line.first_key_line) * kStripTile;
+      work.valid = {sequence.keys.begin - key, sequence.keys.end - key};
+      works.publish(work);
+      load_tile<StripProduct::kDq>(
+          strip.gradients + strip.offset(unit, query_line, key_line), params.k,
+          coordinates(common.k_steps, batch, common.problem.group.quotient(line.head),
+                      sequence.kv_first + key, column));
+    }
+    work.closes = true;
+    works.publish(work);
+  }
+
+  template <StripProduct P>
+  FOVEAL_INLINE void load_tile(const u8* tile, const TensorMap& map, ptx::Coordinates at) {
+    FOVEAL_NO_UNROLL
+    for (int half = 0; half < 2; ++half, at.row += kGroupRows) {
+      operands.wait_empty();
+      if (ptx::elect_one()) {
+        const u32 barrier = operands.expect(2 * kQuarterBytes + Slice<P>::kBytes);
+        FOVEAL_UNROLL
+        for (int consumer = 0; consumer < 2; ++consumer) {
+          const int number = P == StripProduct::kDq ? 2 * half + consumer : 2 * consumer + half;
+          ptx::load_bytes(quarter(operands.stage(), consumer).base, tile + number * kQuarterBytes,
+                          kQuarterBytes, barrier);
+        }
+        slice<P>(operands.stage()).load(map, at, barrier);
+      }
+      operands.advance();
+    }
+  }
+};
+
+template <StripProductsConfig C, Variant V>
+class StripProductsConsumer : StripProductsBlock<C, V> {
+  using Block = StripProductsBlock<C, V>;
+  using Work = typename Block::Work;
+  using T = ElementOf<V.element>;
+  using Block::params, Block::works;
+  static_assert(C.team.consumers == 2);
+
+ public:
+  FOVEAL_INLINE StripProductsConsumer(const Block& block, int warp)
+      : Block(block), warp_(warp), consumer_(warp / 4), reader_(block.operands) {}
+
+  FOVEAL_INLINE void run() {
+    works.for_each([&](const Work& work) FOVEAL_LAMBDA {
+      if (ptx::any(work.product == StripProduct::kDv)) {
+        sum<StripProduct::kDv>();
+      } else if (ptx::any(work.product == StripProduct::kDk)) {
+        sum<StripProduct::kDk>();
+      } else {
+        sum<StripProduct::kDq>();
+      }
+    });
+  }
+
+ private:
+  // Takes an item's work, up to the piece that closes it.
+  template <StripProduct P>
+  FOVEAL_INLINE void sum() {
+    constexpr int kWidth = slice_width(Block::template kColumns<P>);
+    constexpr bool kQueries = P == StripProduct::kDq;
+    Fragment<kWidth> sums;
+    sums.clear();
+    if (kQueries && ptx::any(works.read().resumes)) resume(sums);
+    pin(sums);
+    for (; !ptx::any(works.read().closes); works.wait_full()) {
+      const Range valid = V.ragged ? uniform(works.read().valid) : Range{};
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int stage = reader_.wait_full();
+        const auto left = this->quarter(stage, consumer_);
+        const auto right = this->template slice<P>(stage);
+        if constexpr (V.ragged) right.zero_outside(valid, half * kGroupRows, consumer_);
+        if constexpr (kQueries) {
+          start_product<T, kGroupRows>(sums, left.depth_down(), right.depth_down(), true);
+        } else {
+          start_product<T, kGroupRows>(sums, left.depth_across(), right.depth_down(), true);
+        }
+        reader_.product_started();
+      }
+      works.release();
+      reader_.finish(sums);  // ptxas serialises products that outlast an iteration
+    }
+
+    const Work work = works.read();
+    if (kQueries && !ptx::any(work.finishes)) return suspend(sums);
+    const Gradients& gradients = params.gradients;
+    const i64 row_stride = (kQueries                 ? gradients.q
+                            : P == StripProduct::kDk ? gradients.k
+                                                     : gradients.v)
+                               .row_stride;
+    const float factor = P == StripProduct::kDv ? 1.0F : params.common.factors.scale;
+    PackedFragment<T, kWidth> rounded;
+    rounded.pack(sums, factor, factor);
+    store_rows(rounded, work.out + 16 * warp_ * row_stride, row_stride, work.rows - 16 * warp_, work.columns);
+  }
+
+  // Between strips the sums keep the registers' own order, so that a warp's access is one run.
+  template <int Width>
+  FOVEAL_INLINE Floats4* own_sums() const {
+    return reinterpret_cast<Floats4*>(works.read().sums + 16 * warp_ * Width) + lane_index();
+  }
+  template <int Width>
+  FOVEAL_INLINE void suspend(const Fragment<Width>& sums) const {
+    Floats4* const first = own_sums<Width>();
+    FOVEAL_UNROLL
+    for (int e = 0; e < Width / 2; e += 4)
+      ptx::store(first + 8 * e, {sums[e], sums[e + 1], sums[e + 2], sums[e + 3]});
+  }
+  template <int Width>
+  FOVEAL_INLINE void resume(Fragment<Width>& sums) const {
+    const Floats4* const first = own_sums<Width>();
+    FOVEAL_UNROLL
+    for (int e = 0; e < Width / 2; e += 4) {
+      const Floats4 four = ptx::load_coherent(first + 8 * e);
+      sums[e] = four.x;
+      sums[e + 1] = four.y;
+      sums[e + 2] = four.z;
+      sums[e + 3] = four.w;
+    }
+  }
+
+  const int warp_, consumer_;  // counted among the consumers
+  OperandReader<C.stages> reader_;
+};
+
+template <StripProductsConfig C, Variant V, class Functions>
+FOVEAL_INLINE void strip_products(const StripParams& params) {
+  StripProductsBlock<C, V> block{params};
+  const int warp = start_block(block, params.dout, params.q, params.k);
+  if (warp < 4) {
+    ptx::shrink_registers<C.team.producer_registers>();
+    if (warp == 0) block.produce();
+  } else {
+    ptx::grow_registers<C.team.consumer_registers()>();
+    StripProductsConsumer<C, V>(block, warp - 4).run();
+  }
+}
+
+}  // namespace foveal::sm90

@@ -1,0 +1,288 @@
+// The first kernel of a strip: P and dS, into the workspace. Blocks are persistent, and take a tile at a
+// time.
+//
+// One producer warp streams K and Q, then V and dO, in slabs of 64 columns. Each of two consumer warpgroups
+// owns 64 keys. It sums S and dP, transposed, over the slabs, and then takes 64 queries at a time through the
+// variant's hooks. Each warp sends its own rows off by the copy engine. Two spare warps draw dropout's bits.
+#pragma once
+
+#include "core/gradient.cuh"
+#include "sm90/wide_strip.cuh"
+
+namespace foveal::sm90 {
+
+template <StripScoresConfig C, Variant V>
+struct StripScoresBlock {
+  static constexpr StripScoresLayout kLayout{C, V};
+  static constexpr int kStatBytes = stat_planes(V) * kGroupRows * 4;  // of half a tile
+  static constexpr int kDropoutWarps = V.dropout ? 2 : 0;
+
+  struct alignas(16) Work {
+    int first_query, first_key;
+    int batch, head;
+    bool live, needs_custom_mask;
+    i64 offset;  // in the workspace
+    Words2 stream;
+    Sequence sequence;
+  };
+
+  const StripParams& params;
+  const u32 base = ptx::shared_base();
+  const SharedTile<kStripTile, kGroupRows> slabs{base +
+                                                 kLayout.operands};  // a stage's keys, then its queries
+  const SharedTile<16, kGroupRows> out_tiles{base + kLayout.out};    // each warp's P, then its dS
+  WorkQueue<Work> works{base + kLayout.control};
+  Pipeline<1> stats{base + kLayout.control, 1};
+  Pipeline<C.stages> operands{base + kLayout.control, 2};
+
+  FOVEAL_INLINE void initialise() const {
+    constexpr int kReaders = 4 * C.team.consumers;
+    works.initialise(1, kReaders + kDropoutWarps);
+    stats.initialise(1 + kDropoutWarps, kReaders);
+    operands.initialise(1, kReaders);
+    ptx::fence_mbarrier_init();
+  }
+
+  // Of one half of the tile's queries. The bits are for the 16 keys from `key`.
+  FOVEAL_INLINE u32 statistics(int half) const { return base + kLayout.stats + half * kStatBytes; }
+  FOVEAL_INLINE u32 keep_bits(int half, int key) const {
+    return base + kLayout.keep + (half * kStripTile + key) * (kGroupRows / 8);
+  }
+
+  FOVEAL_INLINE void draw_keep_bits() {
+    const CommonParams& common = params.common;
+    works.for_each([&](const Work& work) FOVEAL_LAMBDA {
+      stats.wait_empty();
+      FOVEAL_NO_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        draw_tile_bits<V, kGroupRows, kStripTile, 64>(keep_bits(half, 0), work.stream, common.threshold,
+                                                      common.problem.offsets,
+                                                      work.first_query + half * kGroupRows, work.first_key);
+      }
+      stats.fill();
+      stats.advance();
+    });
+  }
+
+  FOVEAL_INLINE void produce() {
+    const Strip& strip = params.strip;
+    if (ptx::block_index() == 0) ptx::store(params.other_counter, 0);
+    const Range query_lines = seeing_lines();
+    const int span = query_lines.end - query_lines.begin;
+    const int items = strip.units * params.common.problem.group.value * span * strip.lines();
+    for (int index = ptx::block_index(); index < items; index = next_item(params.common.schedule, index)) {
+      const int row = index / strip.lines();
+      produce_tile(row / span, query_lines.begin + row % span, strip.key_lines.begin + index % strip.lines());
+    }
+    works.publish({});
+  }
+
+ private:
+  // Where all sequences are alike, a window leaves few lines of queries to look at.
+  FOVEAL_INLINE Range seeing_lines() const {
+    if constexpr (V.ragged) return StripLine<V>::query_lines(params);
+    const Range keys{params.strip.key_lines.begin * kStripTile, params.strip.key_lines.end * kStripTile};
+    const auto lines = Walk<false>::over(sequence_of<false>(params.common.problem, 0).queries_of_any(keys),
+                                         kStripTile, nullptr);
+    return {lines.tile, lines.end};
+  }
+
+  FOVEAL_INLINE void produce_tile(int unit, int query_line, int key_line) {
+    const CommonParams& common = params.common;
+    const Problem& problem = common.problem;
+    const auto line = StripLine<V>::of_queries(params, unit, query_line);
+    const auto [visible, needs_custom_mask] = line.against(common, key_line);
+    if (!visible) return;
+    const Sequence& sequence = line.sequence;
+    const int query = line.tile * kStripTile;
+    const int key = (key_line - line.first_key_line) * kStripTile;
+    const Words2 stream = V.dropout ? stream_of(problem, line.batch, line.head) : Words2{};
+    works.publish({query, key, line.batch, line.head, true, needs_custom_mask,
+                   params.strip.offset(unit, query_line, key_line), stream, sequence});
+
+    const BatchIndex batch = batch_index<V>(problem, line.batch);
+    const int kv_head = problem.group.quotient(line.head);
+    load_slabs<C.dim>(params.k, coordinates(common.k_steps, batch, kv_head, sequence.kv_first + key),
+                      params.q, coordinates(common.q_steps, batch, line.head, sequence.q_first + query));
+    if constexpr (C.uses_ds != 0) {
+      load_slabs<C.dim_v>(params.v, coordinates(common.v_steps, batch, kv_head, sequence.kv_first + key),
+                          params.dout,
+                          coordinates(common.out_steps, batch, line.head, sequence.q_first + query));
+    }
+    const i64 first = params.tiles.first(problem, V.ragged && problem.packed(), sequence, line.batch,
+                                         line.head, kGroupRows);
+    load_stats(first + 2 * line.tile, query + kGroupRows < sequence.q_rows);
+  }
+
+  template <int Depth>
+  FOVEAL_INLINE void load_slabs(const TensorMap& keys, ptx::Coordinates at_keys, const TensorMap& queries,
+                                ptx::Coordinates at_queries) {
+    FOVEAL_NO_UNROLL
+    for (int column = 0; column < Depth; column += kGroupRows) {
+      at_keys.column = at_queries.column = column;
+      operands.wait_empty();
+      if (ptx::elect_one()) {
+        const u32 barrier = operands.expect(2 * slabs.kBytes);
+        slabs[2 * operands.stage()].load(keys, at_keys, barrier);
+        slabs[2 * operands.stage() + 1].load(queries, at_queries, barrier);
+      }
+      operands.advance();
+    }
+  }
+
+  // A half past the sequence's end is masked, and takes the other's statistics in place of garbage.
+  FOVEAL_INLINE void load_stats(i64 tile, bool has_second_half) {
+    stats.wait_empty();
+    if (ptx::elect_one()) {
+      const u32 barrier = stats.expect(2 * kStatBytes);
+      const float* const first = params.tiles.stats + tile * (kStatBytes / 4);
+      ptx::load_bytes(statistics(0), first, kStatBytes, barrier);
+      ptx::load_bytes(statistics(1), first + (has_second_half ? kStatBytes / 4 : 0), kStatBytes, barrier);
+    }
+    stats.advance();
+  }
+};
+
+template <StripScoresConfig C, Variant V, class Functions>
+class StripScoresConsumer : StripScoresBlock<C, V> {
+  using Block = StripScoresBlock<C, V>;
+  using Work = typename Block::Work;
+  using T = ElementOf<V.element>;
+  using Half = Fragment<kGroupRows>;
+  using Block::params, Block::stats, Block::works;
+  static_assert(!V.streams_bias() && C.team.consumers == 2);
+
+ public:
+  FOVEAL_INLINE StripScoresConsumer(const Block& block, int warp)
+      : Block(block), warp_(warp), consumer_(warp / 4), reader_(block.operands) {}
+
+  FOVEAL_INLINE void run() {
+    works.for_each([&](const Work& work) FOVEAL_LAMBDA {
+      Fragment<kStripTile> scores;
+      Fragment<kStripTile> products;
+      if (C.lead > 0 && consumer_ == 1) sync_consumers(2);
+      multiply<C.dim, C.lead>(scores, work);
+      if constexpr (C.uses_ds != 0) {
+        multiply<C.dim_v, 0>(products, work);
+        reader_.finish(scores, products);
+      } else {
+        reader_.finish(scores);
+        products.clear();
+      }
+      stats.wait_full();
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Half weights = half_of_tile(scores, half);
+        Half gradient = half_of_tile(products, half);
+        differentiate(weights, gradient, half);
+        write(weights, gradient, half);
+      }
+      stats.release_after_loads();
+    });
+    ptx::wait_stores_read<0>();
+  }
+
+ private:
+  template <int Depth, int Lead>
+  FOVEAL_INLINE void multiply(Fragment<kStripTile>& sums, const Work& work) {
+    const Range keys = work.sequence.keys;
+    const Range valid_keys = uniform({keys.begin - work.first_key, keys.end - work.first_key});
+    const Range valid_queries = uniform({0, work.sequence.q_len - work.first_query});
+    FOVEAL_NO_UNROLL
+    for (int column = 0; column < Depth; column += kGroupRows) {
+      const int stage = reader_.wait_full();
+      const auto left = this->slabs[2 * stage];
+      const auto right = this->slabs[2 * stage + 1];
+      if constexpr (V.ragged) {
+        left.zero_outside(valid_keys, 0, consumer_);
+        right.zero_outside(valid_queries, 0, consumer_);
+      }
+      start_product<T, kGroupRows>(sums, left.from(consumer_ * kGroupRows).depth_across(),
+                                   right.depth_across(), column > 0);
+      reader_.product_started();
+      if (column == (Lead - 1) * kGroupRows && consumer_ == 0) sync_consumers(2);
+    }
+  }
+
+  static FOVEAL_INLINE Half half_of_tile(const Fragment<kStripTile>& tile, int half) {
+    Half part;
+    FOVEAL_UNROLL
+    for (int e = 0; e < Half::kSize; ++e) part[e] = tile[half * Half::kSize + e];
+    return part;
+  }
+
+  // From S and dP to P after dropout and dS.
+  FOVEAL_INLINE void differentiate(Half& weights, Half& gradient, int half) const {
+    const CommonParams& common = params.common;
+    const Work work = works.read();
+    const int key = work.first_key + 16 * warp_;
+    const int query = work.first_query + half * kGroupRows;
+    const ScoreHooks<V, Functions, kGroupRows, true> hooks(common.problem, common.factors, common.arguments,
+                                                           work.sequence, work.batch, work.head, key, query);
+    ScoreMemory<kGroupRows> memory;
+    hooks.apply(weights, memory, {});
+    if (V.mapped && ptx::any(work.needs_custom_mask)) hooks.mask_custom(weights);
+    if (ptx::any(!work.sequence.sees_all({query, query + kGroupRows}, {key, key + 16}))) {
+      hooks.mask_bounds(weights);
+    }
+    FOVEAL_UNROLL
+    for (int block = 0; block < kGroupRows / 16; ++block) {
+      const auto read = [&](StatPlane plane) FOVEAL_LAMBDA {
+        return LaneStats::read<kGroupRows>(this->statistics(half), plane, block);
+      };
+      const LaneStats lse = read(kLsePlane);
+      const LaneStats residual = V.exact_scores ? read(kResidualPlane) : lse;
+      FOVEAL_UNROLL
+      for (int e = 8 * block; e < 8 * block + 8; ++e) {
+        weights[e] = weight_of<V>(weights[e], lse.of(e), residual.of(e), common.factors);
+      }
+    }
+    differentiate_softmax<V, kGroupRows, C.uses_ds != 0>(weights, gradient, this->statistics(half),
+                                                         this->keep_bits(half, 16 * warp_));
+    if constexpr (C.uses_ds != 0) hooks.backpropagate(gradient, memory, params.gradients);
+  }
+
+  FOVEAL_INLINE void write(const Half& weights, const Half& gradient, int half) const {
+    const Strip& strip = params.strip;
+    const auto staged = this->out_tiles[2 * warp_];
+    PackedFragment<T, kGroupRows> rounded[2];
+    rounded[0].pack(weights);
+    rounded[1].pack(gradient);
+    ptx::wait_stores_read<0>();
+    ptx::sync_warp();
+    staged[0].template write<false>(0, rounded[0]);
+    if constexpr (C.uses_ds != 0) staged[1].template write<false>(0, rounded[1]);
+    ptx::fence_async_shared();
+    ptx::sync_warp();
+    if (ptx::elect_one()) {
+      const i64 offset =
+          works.read().offset + (2 * consumer_ + half) * kQuarterBytes + warp_ % 4 * staged.kBytes;
+      if (strip.weights != nullptr) ptx::store_bytes(strip.weights + offset, staged[0].base, staged.kBytes);
+      if (strip.gradients != nullptr)
+        ptx::store_bytes(strip.gradients + offset, staged[1].base, staged.kBytes);
+      ptx::commit_stores();
+    }
+    ptx::sync_warp();
+  }
+
+  const int warp_, consumer_;  // counted among the consumers
+  OperandReader<C.stages> reader_;
+};
+
+template <StripScoresConfig C, Variant V, class Functions>
+FOVEAL_INLINE void strip_scores(const StripParams& params) {
+  StripScoresBlock<C, V> block{params};
+  const int warp = start_block(block, params.k, params.q, params.v, params.dout);
+  if (warp < 4) {
+    ptx::shrink_registers<C.team.producer_registers>();
+    if (warp == 0) block.produce();
+    if constexpr (V.dropout) {
+      if (warp >= 2) block.draw_keep_bits();
+    }
+  } else {
+    ptx::grow_registers<C.team.consumer_registers()>();
+    StripScoresConsumer<C, V, Functions>(block, warp - 4).run();
+  }
+}
+
+}  // namespace foveal::sm90

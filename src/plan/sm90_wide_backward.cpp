@@ -1,0 +1,165 @@
+// The Hopper backward pass for head sizes past 256. kernels/sm90/wide_params.hpp explains strips.
+#include <utility>
+
+#include "plan/sm90.hpp"
+#include "plan/tile_map.hpp"
+#include "plan/variant.hpp"
+#include "sm90/wide_params.hpp"
+
+namespace foveal::plan {
+namespace {
+
+using sm90::kStripTile;
+using sm90::StripParams;
+
+class StripPass : Sm90Pass {
+ public:
+  using Sm90Pass::Sm90Pass;
+
+  void add_launches() {
+    const Wanted wanted = route_gradients([](int /*bias*/) { return false; });
+    for (BiasKind& bias : variant_.bias) {
+      if (bias.gradient == BiasGradient::kStreamed) bias.gradient = BiasGradient::kStored;
+    }
+    plan_.tile_q = plan_.tile_kv = kStripTile;
+    const sm90::Team team{.producer_registers = 40};
+    scores_ = {
+        .team = team, .dim = padded(problem_.dim), .dim_v = padded(problem_.dim_v), .uses_ds = wanted.ds};
+    if (variant_.dropout) --scores_.stages;  // for its bits
+    products_ = {.team = team, .dim = scores_.dim, .dim_v = scores_.dim_v};
+    override_members(
+        "backward.",
+        {{"lead", &scores_.lead}, {"score_stages", &scores_.stages}, {"product_stages", &products_.stages}});
+
+    StripParams params{.common = common_params(captured_sums_), .gradients = gradients_};
+    params.tiles = add_statistics();
+    if (wanted.ds || wanted.dv) {
+      if (variant_.mapped && problem_.seq_kv > 0) {
+        params.common.tile_map = add_tile_map(plan_, call_, device_, kStripTile, kStripTile, true);
+      }
+      add_strips(params, wanted);
+    }
+    finish_gradients();
+  }
+
+ private:
+  QueryTiles add_statistics() {
+    const QueryPassParams params = query_pass_params(sm90::kGroupRows, 0);
+    const sm90::BackwardConfig config{
+        .dim = scores_.dim, .dim_v = scores_.dim_v, .tile_q = sm90::kGroupRows, .dq_route = sm90::kNoDq};
+    add_query_pass("prepare_backward", "sm90/query_passes.cuh", literal("sm90::BackwardConfig", config),
+                   params, 4 * sm90::kGroupRows);
+    counters_ = params.counters;
+    return params.tiles;
+  }
+
+  void add_strips(StripParams& params, Wanted wanted) {
+    const Schedule keys =
+        even_schedule(problem_, {problem_.kv_heads, std::max(problem_.seq_kv, 1), kStripTile, 0});
+    sm90::Strip& strip = params.strip;
+    strip.query_lines = even_schedule(problem_, {problem_.heads, problem_.seq_q, kStripTile, 0}).lines;
+    const auto [units, lines] = strip_size(keys, strip.query_lines);
+    strip.query_span = query_span(strip.query_lines, lines);
+
+    const i64 rows = static_cast<i64>(units) * problem_.group.value * strip.query_span;
+    const i64 bytes = rows * lines * sm90::kStripTileBytes;
+    if (wanted.dv) strip.weights = plan_.workspace.take<u8>(bytes);
+    if (wanted.dq || wanted.dk) strip.gradients = plan_.workspace.take<u8>(bytes);
+    const int dq_columns = sm90::slices_of(products_.dim) * sm90::slice_width(products_.dim);
+    if (wanted.dq && lines < keys.lines)
+      strip.dq_sums = plan_.workspace.take<float>(rows * kStripTile * dq_columns);
+    const bool has_products = wanted.dq || wanted.dk || wanted.dv;
+
+    for (strip.first_unit = 0; strip.first_unit < keys.units; strip.first_unit += units) {
+      strip.units = std::min(units, keys.units - strip.first_unit);
+      for (int line = 0; line < keys.lines; line += lines) {
+        strip.key_lines = {line, std::min(line + lines, keys.lines)};
+        add_scores(params, has_products && skips_tiles(problem_, variant_));
+        if (has_products) add_products(params);
+      }
+    }
+  }
+
+  // Each packed sequence that a strip touches has at least one of its lines.
+  int query_span(int query_lines, int key_lines) const {
+    return problem_.packed() ? std::min(query_lines, problem_.seq_q / kStripTile + key_lines) : query_lines;
+  }
+
+  // Key heads and lines of keys. A strip is as long as its room allows, since dQ's sums cost less the longer
+  // it is; but one of too few lines would leave multiprocessors without a piece of dK or dV.
+  std::pair<int, int> strip_size(const Schedule& keys, int query_lines) const {
+    int megabytes = 128;
+    int least_lines = ceil_div(device_.multiprocessors, 6);
+    override_members("backward.", {{"strip_megabytes", &megabytes}, {"strip_lines", &least_lines}});
+    const i64 tiles =
+        (static_cast<i64>(megabytes) << 20) / (2 * sm90::kStripTileBytes) / problem_.group.value;
+    const auto evenly = [](int total, i64 most) {
+      return ceil_div(total, ceil_div(total, static_cast<int>(std::clamp<i64>(most, 1, total))));
+    };
+    int lines = least_lines;
+    while (lines < keys.lines && static_cast<i64>(lines + 1) * query_span(query_lines, lines + 1) <= tiles)
+      ++lines;
+    lines = evenly(keys.lines, lines);
+    return {evenly(keys.units, tiles / lines / query_span(query_lines, lines)), lines};
+  }
+
+  void add_scores(StripParams params, bool balances) {
+    params.common.schedule.counter = balances ? counters_ : nullptr;
+    params.other_counter = counters_ + 1;
+    Launch launch = launch_of(params, kStripTile, sm90::StripScoresLayout(scores_, variant_).bytes);
+    instantiate(launch, entry_point("backward_scores", "sm90/wide_scores.cuh", "sm90::strip_scores"),
+                "sm90::StripScoresConfig", scores_, variant_);
+    plan_.launches.push_back(std::move(launch));
+  }
+
+  void add_products(StripParams params) {
+    params.common.schedule.counter = counters_ + 1;
+    params.other_counter = counters_;
+    Launch launch = launch_of(params, sm90::kGroupRows, products_.bytes());
+    // With only what the kernel depends on, so that many variants share it.
+    const auto* const functions = std::exchange(call_.functions, nullptr);
+    instantiate(launch, entry_point("backward_products", "sm90/wide_products.cuh", "sm90::strip_products"),
+                "sm90::StripProductsConfig", products_,
+                {.element = variant_.element,
+                 .batch_axes = variant_.batch_axes,
+                 .ragged = variant_.ragged,
+                 .mapped = variant_.mapped});
+    call_.functions = functions;
+    plan_.launches.push_back(std::move(launch));
+  }
+
+  // Both kernels read their operands in boxes of `rows` by 64.
+  Launch launch_of(StripParams& params, int rows, int shared_bytes) const {
+    Launch launch{.blocks = device_.multiprocessors, .shared_bytes = shared_bytes};
+    const auto map = [&](std::size_t offset, const View& view, Matrix size) {
+      return add_map(launch, offset, view, extents_of(view, size), rows, sm90::kGroupRows);
+    };
+    sm90::CommonParams& common = params.common;
+    common.q_steps = map(offsetof(StripParams, q), problem_.q, q_size());
+    common.k_steps = map(offsetof(StripParams, k), problem_.k, k_size());
+    common.v_steps = map(offsetof(StripParams, v), problem_.v, v_size());
+    common.out_steps = map(offsetof(StripParams, dout), gradients_.out, out_size());
+    launch.set_parameters(params);
+    return launch;
+  }
+
+  EntryPoint entry_point(const char* name, const char* header, const char* function) const {
+    return {.name = name,
+            .header = header,
+            .params = "sm90::StripParams",
+            .threads = scores_.team.threads(),
+            .function = function};
+  }
+
+  int* counters_ = nullptr;
+  sm90::StripScoresConfig scores_;
+  sm90::StripProductsConfig products_;
+};
+
+}  // namespace
+
+void plan_sm90_wide_backward(Plan& plan, const Call& call, const DeviceFacts& device) {
+  StripPass(plan, call, device).add_launches();
+}
+
+}  // namespace foveal::plan
