@@ -18,7 +18,7 @@ FOVEAL_INLINE constexpr int tile_bytes(int rows, int columns, Scalar element) {
   return rows * pitch_bytes(columns, size_of(element));
 }
 FOVEAL_INLINE constexpr int bias_tile_bytes(int tile_q, int tile_kv, const Variant& variant) {
-  return variant.streams_bias() ? tile_bytes(tile_q, tile_kv, Scalar::kF16) : 0;
+  return variant.streams_bias() ? tile_bytes(tile_q, tile_kv, variant.bias[variant.streamed_bias].type) : 0;
 }
 
 // The width of each of `parts` parts of a head. The last may reach past its end.

@@ -141,6 +141,17 @@ struct Tile {
       fragment.at[4 * step + 3] = words.w;
     }
   }
+  template <bool Transposed, int Width>
+  FOVEAL_INLINE void read(Fragment<Width>& fragment) const {
+    FOVEAL_UNROLL
+    for (int step = 0; step < Width / 8; ++step) {
+      const Words4 words = Transposed ? left_down(0, step) : written(0, step);
+      fragment[4 * step] = ptx::as_float(words.x);
+      fragment[4 * step + 2] = ptx::as_float(words.y);
+      fragment[4 * step + 1] = ptx::as_float(words.z);
+      fragment[4 * step + 3] = ptx::as_float(words.w);
+    }
+  }
 
  private:
   // 16 rows of 32 bytes, as four matrices. The second lies below the first, or beside it.

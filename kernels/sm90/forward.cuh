@@ -164,15 +164,9 @@ class ForwardConsumer : LineReader<C, V, Functions, ForwardParams> {
     const int rows = work.sequence.q_rows - work.first_query - 16 * warp_;
     const int first_row = work.sequence.q_first + work.first_query + 16 * warp_;
 
-    float sink = 0;
-    if constexpr (V.sinks) {
-      sink = load_float(problem.sinks.data, problem.sinks.type, problem.sinks.offset(batch, work.head));
-    }
-    const RowResult upper = softmax_.template finish<V.sinks>(0, sink);
-    const RowResult lower = softmax_.template finish<V.sinks>(1, sink);
-    const float rescale = V.dropout ? common.factors.rescale : 1.0F;
+    const RowResults results = finish_rows<V>(softmax_, problem, common.factors, batch, work.head);
     PackedFragment<T, C.dim_v> rounded;
-    rounded.pack(out_, upper.factor * rescale, lower.factor * rescale);
+    rounded.pack(out_, results.upper.factor, results.lower.factor);
 
     // The copy engine would run on into the next packed sequence.
     if (C.stages_out != 0 && !(V.ragged && ptx::any(rows < 16))) {
@@ -186,21 +180,11 @@ class ForwardConsumer : LineReader<C, V, Functions, ForwardParams> {
     }
     if constexpr (V.out_residual) {
       const View& rest = problem.out_residual;
-      rounded.keep_residual(out_, upper.factor * rescale, lower.factor * rescale);
+      rounded.keep_residual(out_, results.upper.factor, results.lower.factor);
       store_rows(rounded, rest.matrix<T>(batch, work.head) + first_row * rest.row_stride, rest.row_stride,
                  rows);
     }
-
-    // Of the four lanes that share two rows, the first two write one each.
-    const int row = lane_row() + lane_index() % 2 * 8;
-    const auto write = [&](const View& view, float first, float second) FOVEAL_LAMBDA {
-      const float value = lane_index() % 2 == 0 ? first : second;
-      if (view && lane_column() < 4 && row < rows) {
-        ptx::store(view.matrix<float>(batch, work.head) + (first_row + row) * view.row_stride, value);
-      }
-    };
-    write(problem.lse, upper.lse, lower.lse);
-    write(problem.lse_residual, upper.lse_residual, lower.lse_residual);
+    results.write_lse(problem, batch, work.head, first_row, rows);
   }
 
   Range valid_values_;  // rows of the V tile that `weights_` belongs to

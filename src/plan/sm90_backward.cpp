@@ -26,13 +26,9 @@ class BackwardPass : Sm90Pass {
     plan_.tile_q = config.tile_q;
     plan_.tile_kv = config.tile_kv();
 
-    const Schedule query_tiles =
-        streaming_schedule(problem_, {problem_.heads, problem_.seq_q, config.tile_q, 0});
-    const i64 tiles = query_tiles.items;
-    tiles_ = {plan_.workspace.take<float>(tiles * stat_planes(variant_) * config.tile_q),
-              config.sums_dq() ? plan_.workspace.take<float>(tiles * config.dq_tile_floats()) : nullptr,
-              query_tiles.lines};
-    QueryPassParams query_params{problem_, gradients_, factors_of(problem_), query_tiles, tiles_};
+    QueryPassParams query_params =
+        query_pass_params(config.tile_q, config.sums_dq() ? config.dq_tile_floats() : 0);
+    tiles_ = query_params.tiles;
     int* const counters = take_counters(query_params, config);
 
     add_query_pass("prepare_backward", config, query_params, 4 * config.tile_q);
@@ -195,24 +191,8 @@ class BackwardPass : Sm90Pass {
     config.dq_route = main.sums_dq() ? sm90::kDqSummed : sm90::kNoDq;
     config.dq_transposed = main.dq_transposed;
     config.dq_splits = main.dq_splits;
-    const Variant variant = query_pass_variant();
-    Launch& launch = plan_.launches.emplace_back();
-    launch.key = key_of(pass, config, variant);
-    launch.source = [=] {
-      return kernel_source({.name = std::string("foveal_sm90_") + pass + "_" + name_of(variant.element),
-                            .header = "sm90/query_passes.cuh",
-                            .params = "QueryPassParams",
-                            .threads = kQueryPassThreads,
-                            .blocks_per_sm = 2,
-                            .function = std::string("sm90::") + pass + "<" +
-                                        literal("sm90::BackwardConfig", config) + ", " + literal(variant) +
-                                        ">"});
-    };
-    launch.blocks = params.schedule.items;
-    launch.threads = kQueryPassThreads;
-    launch.shared_bytes = shared_bytes;
-    launch.overlaps_previous = true;
-    launch.set_parameters(params);
+    TiledPass::add_query_pass(pass, "sm90/query_passes.cuh", literal("sm90::BackwardConfig", config), params,
+                              shared_bytes);
   }
 
   QueryTiles tiles_{};
