@@ -120,9 +120,8 @@ def main() -> None:
             eos_token_id=None,
         )
         print(tokenizer.decode(request.tokens))
-        print(
-            f"--> {'the same as' if stock[0].tolist() == request.tokens else 'NOT'} the stock model's tokens\n"
-        )
+        verdict = "the same as" if stock[0].tolist() == request.tokens else "NOT"
+        print(f"--> {verdict} the stock model's tokens\n")
 
 
 if __name__ == "__main__":

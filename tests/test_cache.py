@@ -131,7 +131,7 @@ def test_rotary_at_given_positions(backend):
 
 @pytest.mark.smoke
 def test_float8_with_scales(backend):
-    served = Served(backend, LENS, 2, 2, page_size=16, dtype=torch.bfloat16, stored=FLOAT8, dim=128)
+    served = Served(backend, LENS, 2, 2, page_size=16, dtype=torch.bfloat16, stored=FLOAT8, dim=128, spare=1000)
     scales = {"k_scale": (torch.rand(5, 2) + 0.5).to(backend.device), "v_scale": 0.003}
     served.check(causal=True, **scales, **rotary_tables(backend, 310, 32))
 
@@ -170,6 +170,7 @@ def options_of(backend, served):
     batch, queries = len(served.lens), max(served.q_counts)
     table = backend.randn(served.heads, 32, dtype=torch.float32)
     firsts = backend.ints([5, 0, 2][:batch])
+    by_key = backend.randn(batch, 1, 1, served.capacity, dtype=torch.float32)
     return {
         "bounds": {"window": (70, 1), "kv_starts": firsts, "scale": -0.2},
         "built_in": {
@@ -177,7 +178,7 @@ def options_of(backend, served):
             "softcap": 5.0,
             "alibi_slopes": (torch.rand(batch, served.heads) / 20).to(backend.device),
             "sinks": backend.randn(served.heads),
-            "bias": (backend.randn(1, served.heads, queries, served.capacity), backend.randn(batch, 1, 1, served.capacity, dtype=torch.float32)),
+            "bias": (backend.randn(1, served.heads, queries, served.capacity), by_key),
             "mask": backend.coins(batch, 1, queries, served.capacity),
         },
         "functions": {
@@ -193,8 +194,16 @@ def options_of(backend, served):
 def test_options(backend, kind, shape):
     counts = [1, 40, 2] if shape == "packed" else 3
     dtype = torch.float32 if shape == "float32" else torch.float16
-    served = Served(backend, [330, 0, 21], counts, counts, page_size=16, dtype=dtype)
+    served = Served(backend, [330, 0, 21], counts, counts, page_size=16, dtype=dtype, spare=2000)
     served.check(**options_of(backend, served)[kind])
+
+
+def test_a_small_cache_needs_no_second_kernel(backend):
+    served = Served(backend, [330], 3, page_size=16)
+    if backend.name != "cpu":
+        assert len(served.explain().kernels) == 1
+    served.check(**options_of(backend, served)["built_in"])
+    Served(backend, [3], 3, page_size=16).check(causal=True)
 
 
 def test_a_kept_mask_sees_positions_in_the_whole_sequence(backend):
@@ -202,7 +211,7 @@ def test_a_kept_mask_sees_positions_in_the_whole_sequence(backend):
 
 
 def test_a_huge_bias_is_a_number_however_the_keys_are_split(backend):
-    served = Served(backend, [700, 40], dtype=torch.bfloat16)
+    served = Served(backend, [700, 40], dtype=torch.bfloat16, spare=2000)
     bias = torch.zeros(2, 8, 1, served.capacity, device=backend.device)
     bias[:, 0], bias[:, 1], bias[:, 2], bias[:, 3, :, :300] = torch.finfo().min, -1e9, -math.inf, -math.inf
     out = served.run(bias=bias)

@@ -155,9 +155,11 @@ class DecodePass {
     const bool heavy = variant_.biases > 0 || variant_.mapped || call_.functions != nullptr;
     const auto fits = [&] { return has_room(device_, config.shared_bytes(), config.blocks_per_sm); };
     if (warps == 1) {
-      // About 128 KB in flight keep the memory busy, and more only queue.
+      // Four warps with large tiles stream long keys a little faster. Eight hide each other's starts.
+      const bool streams =
+          !heavy && !variant_.ragged && cutting != decode::kJoined && problem_.seq_kv >= 1024;
       const int key_bytes = config.stage_bytes() / config.keys;
-      config.keys = key_bytes <= (heavy || cutting == decode::kJoined ? 288 : 576) ? 32 : 16;
+      config.keys = key_bytes <= (streams ? 576 : 288) ? 32 : 16;
       config.teams = config.stage_bytes() > 12 << 10 ? 4 : 8;
       if (config.teams == 8 && cutting != decode::kJoined) config.stages = 2;
       while (config.teams > 1 && !fits()) config.teams /= 2;
@@ -190,13 +192,15 @@ class DecodePass {
         device_.multiprocessors * config.blocks_per_sm * config.teams / params_.packing.groups.value, 1);
   }
 
-  // Whether a block for each head of each sequence is quicker than a second kernel. One multiprocessor reads
-  // about a fortieth of what memory can deliver, and a merge takes as long as it needs for 256 KB.
+  // Whether a block for each head of each sequence is quicker than a second kernel. Two fifths of the
+  // multiprocessors can keep the memory busy, and a merge takes as long as one of them needs for 400 KB.
   bool joins_in_a_block(const decode::Config& config) const {
     const i64 blocks = i64{problem_.batch} * params_.packing.groups.value;
-    const i64 bytes = i64{most_tiles(config)} * config.stage_bytes();
+    const i64 kilobytes = i64{most_tiles(config)} * config.stage_bytes() >> 10;
+    const double idle = 1 - 2.5 * static_cast<double>(blocks) / device_.multiprocessors;
+    // Nothing is balanced, so lengths that may differ must be short.
     int joins = !call_.deterministic && config.warps == 1 && blocks <= device_.multiprocessors &&
-                bytes <= (3 * blocks >= device_.multiprocessors ? 640 : 256) << 10;
+                kilobytes <= (variant_.ragged ? 1024 : 2048) && static_cast<double>(kilobytes) * idle <= 400;
     override_members("decode.", {{"joins", &joins}});
     return joins != 0;
   }
@@ -214,6 +218,8 @@ class DecodePass {
     }
     const int tiles = most_tiles(config);
     int resident = resident_shares(config);
+    // If it costs few shares, sequences that turn out equal are cut alike.
+    if (16 * (resident % batch) <= resident) resident -= resident % batch;
     override_members("decode.", {{"shares", &resident}});
     decode::Split split{.least_tiles = 2};
     if (call_.deterministic) {
