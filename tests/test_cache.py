@@ -131,7 +131,9 @@ def test_rotary_at_given_positions(backend):
 
 @pytest.mark.smoke
 def test_float8_with_scales(backend):
-    served = Served(backend, LENS, 2, 2, page_size=16, dtype=torch.bfloat16, stored=FLOAT8, dim=128, spare=1000)
+    served = Served(
+        backend, LENS, 2, 2, page_size=16, dtype=torch.bfloat16, stored=FLOAT8, dim=128, spare=1000
+    )
     scales = {"k_scale": (torch.rand(5, 2) + 0.5).to(backend.device), "v_scale": 0.003}
     served.check(causal=True, **scales, **rotary_tables(backend, 310, 32))
 
@@ -144,6 +146,10 @@ def test_float8_with_scales(backend):
 def test_float8_with_other_queries(backend, dtype, dim, queries):
     served = Served(backend, [200, 3], queries, queries, dtype=dtype, stored=FLOAT8, dim=dim)
     served.check(causal=True, k_scale=torch.tensor(0.7), v_scale=(torch.rand(2) + 0.5).to(backend.device))
+
+
+def test_float8_with_values_much_wider_than_keys(backend):
+    Served(backend, [70], dim=64, dim_v=256, stored=FLOAT8).check()
 
 
 def test_float8_with_queries_outside_the_range_of_float16(backend):

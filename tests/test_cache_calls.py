@@ -110,7 +110,9 @@ def test_pages_that_no_query_sees_may_have_any_number(backend):
     served.check(page_table=table, window=(20, 0))
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=pytest.mark.smoke), torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float16, marks=pytest.mark.smoke), torch.float32], ids=str
+)
 def test_bad_lengths_and_pages_touch_nothing_that_is_not_theirs(backend, dtype):
     backend.only_on("cuda", "emulator")
     served = Served(backend, [30, 30, 30, 30, 30, 30, 9], 1, 2, page_size=16, spare=0, dtype=dtype)

@@ -74,7 +74,7 @@ struct Quad {
 // Where a team of a joined block leaves its piece: in its own ring.
 template <Config C>
 struct JoinedPiece {
-  static_assert(C.warps == 1 && kWarpRows * (C.dim_v + 2) * 4 <= C.ring_bytes());
+  static_assert(C.can_join());
 
   static FOVEAL_INLINE u32 sums(int team, int row, int column) {
     return ptx::shared_base() + team * C.ring_bytes() + 4 * (row * C.dim_v + column);

@@ -56,6 +56,10 @@ struct Config {
   FOVEAL_INLINE constexpr int stage_bytes() const { return keys * (k_row().pitch() + v_row().pitch()); }
   FOVEAL_INLINE constexpr int ring_bytes() const { return stages * stage_bytes(); }
   FOVEAL_INLINE constexpr int shared_bytes() const { return teams * ring_bytes(); }
+  // Whether a team's sums and statistics fit its ring.
+  FOVEAL_INLINE constexpr bool can_join() const {
+    return warps == 1 && kWarpRows * (dim_v + 2) * 4 <= ring_bytes();
+  }
   FOVEAL_INLINE constexpr int threads() const { return 32 * warps * teams; }
 };
 

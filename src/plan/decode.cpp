@@ -199,7 +199,7 @@ class DecodePass {
     const i64 kilobytes = i64{most_tiles(config)} * config.stage_bytes() >> 10;
     const double idle = 1 - 2.5 * static_cast<double>(blocks) / device_.multiprocessors;
     // Nothing is balanced, so lengths that may differ must be short.
-    int joins = !call_.deterministic && config.warps == 1 && blocks <= device_.multiprocessors &&
+    int joins = !call_.deterministic && config.can_join() && blocks <= device_.multiprocessors &&
                 kilobytes <= (variant_.ragged ? 1024 : 2048) && static_cast<double>(kilobytes) * idle <= 400;
     override_members("decode.", {{"joins", &joins}});
     return joins != 0;
@@ -212,9 +212,9 @@ class DecodePass {
     pack_rows(config);
     const int batch = problem_.batch;
     if (batch == 0) return;
-    if (joins_in_a_block(config)) {
-      config = config_for(1, decode::kJoined, "decode.");
-      return add_pieces(config, {.shares = batch * config.teams, .most_pieces = config.teams});
+    if (const decode::Config joined = config_for(config.warps, decode::kJoined, "decode.");
+        joins_in_a_block(joined)) {
+      return add_pieces(joined, {.shares = batch * joined.teams, .most_pieces = joined.teams});
     }
     const int tiles = most_tiles(config);
     int resident = resident_shares(config);
