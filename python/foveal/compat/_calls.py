@@ -45,7 +45,7 @@ def attend(
     """The output, and the LSE or None."""
     q, k, v = qkv
     with keeping_dtypes(q):
-        if packing is None or not (v.requires_grad and torch.is_grad_enabled()):
+        if packing is None or not _packed.has_one_gradient(v):
             q, k, v = qkv if packing is None else packing.opened(qkv)
             result = attention(q, k, v, **arguments, return_lse=with_lse)
             return result if with_lse else (result, None)

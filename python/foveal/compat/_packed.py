@@ -53,13 +53,18 @@ def is_ordinary(tensors: Sequence[Any]) -> bool:
     return all(tensor is None or (type(tensor) in _PLAIN and not tensor.is_meta) for tensor in tensors)
 
 
+def has_one_gradient(whole: Tensor) -> bool:
+    """A subclass, such as DTensor, must see the split."""
+    return whole.requires_grad and torch.is_grad_enabled() and type(whole) in _PLAIN
+
+
 def run(packing: Packing, options: Options, tensors: Tensors, with_lse: bool) -> tuple[Tensor, Any]:
-    """As `_autograd.run`, where the packed tensor needs a gradient."""
+    """As `_autograd.run`, where the packed tensor `has_one_gradient`."""
     if is_ordinary(tensors):
         return _Packed.apply(packing, options, *tensors)
     # In torch 2.11, is_exporting() is True under torch.compile too.
     is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
-    if is_compiled and not _is_transforming() and type(tensors[V]) in _PLAIN:
+    if is_compiled and not _is_transforming():
         return torch.ops.foveal.packed_attention(list(packing[:3]), *_operators.pack(options, tensors))
     return _autograd.run(options, packing.opened(tensors), with_lse)
 
