@@ -60,7 +60,7 @@ class _LazyBlockMask(BlockMask):
         if name.startswith("_") or name not in BlockMask.__annotations__:
             raise AttributeError(f"'BlockMask' object has no attribute {name!r}")
         if self._blocks is None:
-            given = (self._mask.source, *self._sizes, self._device, self.BLOCK_SIZE)
+            given: Any = (self._mask.source, *self._sizes, self._device, self.BLOCK_SIZE)
             self._blocks = _create_blocks(*given, **self._options)
         return getattr(self._blocks, name)
 

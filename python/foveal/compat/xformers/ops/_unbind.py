@@ -14,7 +14,7 @@ def _whole_of(parts: Sequence[Tensor], axis: int) -> Tensor | None:
     if len(parts) < 2 or torch.is_grad_enabled() or not is_ordinary(parts):
         return None
     first = parts[0]
-    step = parts[1].storage_offset() - first.storage_offset()
+    step = int(parts[1].storage_offset() - first.storage_offset())
     for n, part in enumerate(parts):
         in_place = part.storage_offset() == first.storage_offset() + n * step and step > 0
         if not (in_place and part.stride() == first.stride() and part._base is first._base is not None):
