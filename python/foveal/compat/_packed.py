@@ -62,9 +62,7 @@ def run(packing: Packing, options: Options, tensors: Tensors, with_lse: bool) ->
     """As `_autograd.run`, where the packed tensor `has_one_gradient`."""
     if is_ordinary(tensors):
         return _Packed.apply(packing, options, *tensors)
-    # In torch 2.11, is_exporting() is True under torch.compile too.
-    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
-    if is_compiled and not _is_transforming():
+    if torch.compiler.is_dynamo_compiling() and not _is_transforming():
         return torch.ops.foveal.packed_attention(list(packing[:3]), *_operators.pack(options, tensors))
     return _autograd.run(options, packing.opened(tensors), with_lse)
 
