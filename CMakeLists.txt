@@ -4,7 +4,7 @@ string(REGEX MATCH "[0-9.]+" version "${version}")
 project(foveal VERSION ${version} LANGUAGES CXX)
 
 option(FOVEAL_PYTHON "Build the Python extension" ${PROJECT_IS_TOP_LEVEL})
-option(FOVEAL_UNITY "Compile each folder of src/ as one unit: a faster build, and slower rebuilds" ${SKBUILD})
+option(FOVEAL_UNITY "Compile each folder of src/ as one unit: a faster build, and slower rebuilds" OFF)
 option(FOVEAL_INSTALL "Give `cmake --install` the C++ library" ${PROJECT_IS_TOP_LEVEL})
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
