@@ -86,6 +86,7 @@ void def_pass(nb::module_& m, const char* name, Function function) {
 
 NB_MODULE(_core, m) {  // NOLINT
   using namespace foveal::python;
+  nb::set_leak_warnings(false);  // a Mask that lives until the process ends is no leak
   nb::register_exception_translator(translate);
   m.def("connect_to_torch", connect_to_torch);
   m.def("set_workspace_allocator", set_workspace_allocator, "allocate"_a.none());
