@@ -87,7 +87,6 @@ def test_packed_calls_copy_neither_inputs_nor_gradients(name, compiles):
     assert_close(gradients, torch.autograd.grad(expected.sum(), tensors))
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("dim", [64, 59])
 def test_a_packed_gradient_on_each_device(backend, dim):
     qkv, upstream = backend.randn(2, 150, 3, 2, dim).requires_grad_(), backend.randn(2, 150, 2, dim)
