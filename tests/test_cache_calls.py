@@ -193,7 +193,7 @@ def test_compiled_steps_share_one_graph(backend, appends):
         out, lse = foveal.attention_with_cache(
             q, k_cache, v_cache, lens, **arguments, mask=lambda b, h, i, j: i - j < 9, return_lse=True
         )
-        return out * 2, lse
+        return out, lse
 
     compiled = torch.compile(
         step, fullgraph=True, dynamic=True, backend="inductor" if backend.name == "cuda" else "aot_eager"

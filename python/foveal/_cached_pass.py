@@ -64,7 +64,7 @@ def _check_values(options: Options, tensors: Tensors, cache: Cache) -> None:
     on_host = (
         x.cpu() if x is not None and n in (KV_STARTS, CU_SEQLENS_Q) else x for n, x in enumerate(tensors)
     )
-    integers = (None if tensor is None else tensor.cpu() for tensor in cache[:INTEGERS])
+    integers = (tensor.cpu() if isinstance(tensor, Tensor) else tensor for tensor in cache[:INTEGERS])
     _core.check_lengths_with_cache(options, tuple(on_host), (*integers, *cache[INTEGERS:]))
     if options.mask_function or options.score_function:
         for sequence in sequences_on_host(options, tensors, cache):

@@ -84,7 +84,7 @@ def attention_with_cache(
         alibi_slopes=alibi_slopes, sinks=sinks, kv_starts=kv_starts, cu_seqlens_q=cu_seqlens_q,
         deterministic=deterministic,
     )  # fmt: skip
-    given = [tensor for tensor in (*tensors, *cache[: _cached_pass.TENSORS]) if tensor is not None]
+    given: list[Any] = [tensor for tensor in (*tensors, *cache[: _cached_pass.TENSORS]) if tensor is not None]
     plain, watched = True, []
     for tensor in given:
         if type(tensor) not in _PLAIN:
