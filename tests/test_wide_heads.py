@@ -127,7 +127,7 @@ def test_the_workspace_is_linear_in_the_length(backend):
         return found.backward.workspace_bytes
 
     for length in (4096, 2**15, 2**17):
-        assert workspace(length) <= max(128 * 2**20, 11 * 1024 * length) + 2100 * length
+        assert workspace(length) <= max(128 * 2**20, 17 * 1024 * length) + 2100 * length
 
 
 @pytest.mark.parametrize("causal", [False, True])

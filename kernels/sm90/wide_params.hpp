@@ -86,7 +86,6 @@ struct StripScoresConfig {
   Team team;
   int dim = 0, dim_v = 0;
   int stages = 6;
-  int lead = 0;     // slabs by which one consumer is ahead, so that its hooks run beside the other's products
   int uses_ds = 1;  // false if dV is all that is wanted
 };
 

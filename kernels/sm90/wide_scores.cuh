@@ -160,10 +160,9 @@ class StripScoresConsumer : StripScoresBlock<C, V> {
     works.for_each([&](const Work& work) FOVEAL_LAMBDA {
       Fragment<kStripTile> scores;
       Fragment<kStripTile> products;
-      if (C.lead > 0 && consumer_ == 1) sync_consumers(2);
-      multiply<C.dim, C.lead>(scores, work);
+      multiply<C.dim>(scores, work);
       if constexpr (C.uses_ds != 0) {
-        multiply<C.dim_v, 0>(products, work);
+        multiply<C.dim_v>(products, work);
         reader_.finish(scores, products);
       } else {
         reader_.finish(scores);
@@ -183,7 +182,7 @@ class StripScoresConsumer : StripScoresBlock<C, V> {
   }
 
  private:
-  template <int Depth, int Lead>
+  template <int Depth>
   FOVEAL_INLINE void multiply(Fragment<kStripTile>& sums, const Work& work) {
     const Range keys = work.sequence.keys;
     const Range valid_keys = uniform({keys.begin - work.first_key, keys.end - work.first_key});
@@ -200,7 +199,6 @@ class StripScoresConsumer : StripScoresBlock<C, V> {
       start_product<T, kGroupRows>(sums, left.from(consumer_ * kGroupRows).depth_across(),
                                    right.depth_across(), column > 0);
       reader_.product_started();
-      if (column == (Lead - 1) * kGroupRows && consumer_ == 0) sync_consumers(2);
     }
   }
 

@@ -27,9 +27,7 @@ class StripPass : Sm90Pass {
         .team = team, .dim = padded(problem_.dim), .dim_v = padded(problem_.dim_v), .uses_ds = wanted.ds};
     if (variant_.dropout) --scores_.stages;  // for its bits
     products_ = {.team = team, .dim = scores_.dim, .dim_v = scores_.dim_v};
-    override_members(
-        "backward.",
-        {{"lead", &scores_.lead}, {"score_stages", &scores_.stages}, {"product_stages", &products_.stages}});
+    override_members("backward.", {{"score_stages", &scores_.stages}, {"product_stages", &products_.stages}});
 
     StripParams params{.common = common_params(captured_sums_), .gradients = gradients_};
     params.tiles = add_statistics();
@@ -89,7 +87,7 @@ class StripPass : Sm90Pass {
   // it is; but one of too few lines would leave multiprocessors without a piece of dK or dV.
   std::pair<int, int> strip_size(const Schedule& keys, int query_lines) const {
     int megabytes = 128;
-    int least_lines = ceil_div(device_.multiprocessors, 6);
+    int least_lines = ceil_div(device_.multiprocessors, 4);  // a line has four pieces at head size 512
     override_members("backward.", {{"strip_megabytes", &megabytes}, {"strip_lines", &least_lines}});
     const i64 tiles =
         (static_cast<i64>(megabytes) << 20) / (2 * sm90::kStripTileBytes) / problem_.group.value;
