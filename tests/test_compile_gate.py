@@ -165,23 +165,6 @@ def test_decoding_kernels_compile_cleanly(compiler, capability, stored):
     assert not {name: job.result() for name, job in jobs.items() if not job.result().within(Findings())}
 
 
-@pytest.mark.parametrize(
-    "capability, stored",
-    [(75, torch.bfloat16), (80, torch.float8_e4m3fn), (90, torch.bfloat16)],
-    ids=str,
-)
-def test_decoding_kernels_compile_cleanly(compiler, capability, stored):
-    def step():
-        q, new = (torch.empty(4, 1, heads, 128, dtype=torch.bfloat16) for heads in (32, 8))
-        pages, table = torch.empty(8, 16, 8, 128, dtype=stored), torch.empty(4, 512, dtype=torch.int32)
-        foveal.attention_with_cache(q, pages, pages, table[:, 0], new_k=new, new_v=new, page_table=table)
-
-    sources = _cache.sources(step, _cache.facts_for(capability))
-    assert len(sources) == (2 if capability < 80 else 3)
-    jobs = {source.name: compiler(source, capability) for source in sources}
-    assert not {name: job.result() for name, job in jobs.items() if not job.result().within(Findings())}
-
-
 FAULTY = """
 #include "ptx/thread.cuh"
 #include "ptx/wgmma.cuh"
