@@ -26,8 +26,8 @@ constexpr Shape kForwardShapes[] = {
     {2, 128, 4, 2, 32, 2, 2},     {2, 128, 4, 2, 64, 1, 2},     {2, 128, 8, 2, 32, 1, 1},
     {2, 256, 8, 1, 64, 2, 1},     {2, 256, 8, 1, 64, 1, 1},     {2, 256, 4, 1, 32, 1, 1},
     {2, 512, 8, 1, 32, 1, 1, 2},
-    {4,  64, 4, 1, 64, 2, 2},     {4,  64, 4, 1, 32, 1, 2},
-    {4, 128, 8, 1, 64, 2, 1},     {4, 128, 8, 1, 64, 1, 1},     {4, 128, 4, 1, 32, 1, 1},
+    {4,  64, 4, 2, 32, 2, 2},     {4,  64, 4, 1, 32, 1, 2},
+    {4, 128, 8, 1, 32, 2, 1},     {4, 128, 4, 1, 32, 1, 1},
     {4, 256, 8, 1, 32, 1, 1, 2},
     {4, 512, 4, 1, 32, 1, 1, 4},
 };
@@ -46,8 +46,8 @@ constexpr Shape kBackwardShapes[] = {
     {2, 128, 4, 2, 64, 2, 1, 2},  {2, 128, 4, 2, 64, 1, 1, 2},  {2, 128, 8, 1, 32, 1, 1},
     {2, 256, 2, 2, 64, 2, 1, 4},  {2, 256, 2, 2, 64, 1, 1, 4},  {2, 256, 2, 1, 32, 1, 1, 4},
     {2, 512, 2, 1, 64, 1, 1, 4},
-    {4,  64, 4, 1, 64, 1, 2},     {4,  64, 4, 1, 32, 1, 1},
-    {4, 128, 4, 1, 64, 1, 1, 2},
+    {4,  64, 4, 1, 32, 2, 2},
+    {4, 128, 2, 2, 64, 1, 1, 4},  {4, 128, 4, 1, 32, 1, 1, 2},
     {4, 256, 2, 1, 64, 1, 1, 4},
     {4, 512, 1, 1, 32, 1, 1, 8},
 };
@@ -108,8 +108,14 @@ void fit_kept_tile(Shape& shape, int length, const Sm80Query& query) {
 
 sm80::QueryConfig query_config(Shape shape, const Sm80Query& query, int stat_tile) {
   const TileQuery& tiles = query.tiles;
+  const bool heavy = is_heavy(tiles, query.variant);
   fit_kept_tile(shape, tiles.seq_q, query);
-  if (is_heavy(tiles, query.variant) || (stat_tile != 0 && query.variant.softcap)) shape.row_blocks = 1;
+  if (heavy || (stat_tile != 0 && query.variant.softcap)) shape.row_blocks = 1;
+  if (stat_tile == 0 && shape.dim == 64 && shape.row_blocks == 1 && !heavy && tiles.seq_kv <= 64) {
+    shape.walked = std::max(shape.walked, 64);
+    // With one tile a block mostly waits for its loads, and only other blocks can hide that.
+    if (shape.element_bytes == 2 && std::max(tiles.dim, tiles.dim_v) <= 32) shape.blocks_per_sm = 6;
+  }
   const int columns = stat_tile != 0 ? tiles.dim : tiles.dim_v;
   return {.dim = tiles.dim,
           .dim_v = tiles.dim_v,
