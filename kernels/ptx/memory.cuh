@@ -19,9 +19,6 @@ template <class T>
 FOVEAL_INLINE void store_shared(u32 address, const T& value) {
   *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
 }
-FOVEAL_INLINE void add_shared(u32 address, float value) {
-  asm volatile("red.shared.add.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
-}
 
 template <class T>
 FOVEAL_INLINE T load(const T* pointer) {
@@ -124,7 +121,6 @@ FOVEAL_INLINE int load_acquire(const int* pointer) {
 FOVEAL_INLINE void add_release(int* pointer, int value) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(pointer), "r"(value) : "memory");
 }
-FOVEAL_INLINE void fence_device() { __threadfence(); }
 
 // Four 8 x 8 matrices of 16-bit values. Lane 8m + r names row r of matrix m, and word m of each lane holds
 // (row lane / 4, columns 2 * (lane % 4) and the next) of that matrix, or of its transpose.

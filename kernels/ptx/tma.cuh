@@ -60,12 +60,6 @@ FOVEAL_INLINE void store_bytes(void* destination, u32 source, int bytes) {
                "r"(bytes)
                : "memory");
 }
-FOVEAL_INLINE void add_floats(float* destination, u32 source, int bytes) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
-      "r"(source), "r"(bytes)
-      : "memory");
-}
 
 FOVEAL_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // All but the newest `Pending` groups have read their shared memory.
@@ -73,15 +67,8 @@ template <int Pending>
 FOVEAL_INLINE void wait_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
-// All but the newest `Pending` groups have reached global memory.
-template <int Pending>
-FOVEAL_INLINE void wait_stores_done() {
-  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory");
-}
 
 // Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
 FOVEAL_INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-// Orders ordinary and copy-engine accesses to global memory.
-FOVEAL_INLINE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace foveal::ptx

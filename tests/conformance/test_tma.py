@@ -96,7 +96,7 @@ def test_two_loads_complete_one_phase(run):
     assert_same(run("tma", "kLoadBytes", data, 48 + 1040, [1040, 48])[48:], data)
 
 
-def test_additions_follow_a_finished_store(run):
+def test_a_store_of_bytes(run):
     data = torch.arange(1.0, 257.0)
-    output = run("tma", "kStoreAndAdd", data, 1024, [1024, 0])
-    assert_same(output.view(torch.float32), torch.cat([3 * data[:128], 2 * data[128:]]))
+    output = run("tma", "kStoreBytes", data, 1024, [1024, 0])
+    assert_same(output.view(torch.float32), data)

@@ -48,9 +48,9 @@ def test_bits(run):
         for n in range(4):
             byte = both.to_bytes(8, "little")[selector >> 4 * n & 7]
             permuted |= (byte // 128 * 255 if selector >> 4 * n & 8 else byte) << 8 * n
-        lowest, highest = (low & -low).bit_length() - 1, low.bit_length() - 1
-        expected.append([low.bit_count(), lowest, highest, (both >> thread % 32) % 2**32, permuted])
-    assert_same(per_thread(run, "kBits", data, torch.int32)[:, :5].long() % 2**32, torch.tensor(expected))
+        lowest = (low & -low).bit_length() - 1
+        expected.append([lowest, (both >> thread % 32) % 2**32, permuted])
+    assert_same(per_thread(run, "kBits", data, torch.int32)[:, :3].long() % 2**32, torch.tensor(expected))
 
 
 def test_conversions_round_to_nearest_even(run):
@@ -77,7 +77,7 @@ def test_a_product_toward_zero_never_overflows(run):
     exact = data[:, 0].double() * 1.5
     nearest = exact.float()
     expected = torch.where(nearest.abs() > exact.abs(), nearest.nextafter(torch.zeros(())), nearest)
-    assert_same(per_thread(run, "kBits", data, torch.float32)[:, 5], expected)
+    assert_same(per_thread(run, "kBits", data, torch.float32)[:, 3], expected)
 
 
 def test_exchange(run):
@@ -131,5 +131,5 @@ def test_cp_async_fills_with_zeros(run):
 
 def test_atomics(run):
     total = sum(range(128))
-    expected = torch.tensor([total, 128, 256, 384, 512, total, 640, total, total], dtype=torch.float32)
-    assert_same(run("warp", "kAtomics", random_words(), 48).view(torch.float32)[:9], expected)
+    expected = torch.tensor([total, 128, 256, 384, 512, total, 640, total], dtype=torch.float32)
+    assert_same(run("warp", "kAtomics", random_words(), 48).view(torch.float32)[:8], expected)

@@ -48,7 +48,6 @@ FOVEAL_INLINE void chain_blocks(const Params& params) {
   while (ptx::load_acquire(flag) != turn - 1) ptx::pause();
   const float before = turn == 0 ? 0 : ptx::load_coherent(values).x;
   ptx::store(values, {10 * before + static_cast<float>(1 + ptx::block_index()), 0, 0, 0});
-  ptx::fence_device();
   ptx::add_release(flag, 1);
 }
 

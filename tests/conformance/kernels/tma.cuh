@@ -1,5 +1,5 @@
 // Arguments: the bytes moved, their offset in shared memory, and a box's corner.
-enum Case { kLoadBox, kStoreBox, kLoadBytes, kStoreAndAdd };
+enum Case { kLoadBox, kStoreBox, kLoadBytes, kStoreBytes };
 
 FOVEAL_KERNEL(conformance_tma, Params, 128, 1) {
   const int bytes = params.number(0);
@@ -28,11 +28,6 @@ FOVEAL_KERNEL(conformance_tma, Params, 128, 1) {
     ptx::store_box(params.map, corner, tile, ptx::Eviction::kLast);
   } else {
     ptx::store_bytes(params.output, tile, bytes);
-    ptx::commit_stores();
-    ptx::wait_stores_done<0>();
-    ptx::fence_async_global();
-    ptx::add_floats(reinterpret_cast<float*>(params.output), tile, bytes);
-    ptx::add_floats(reinterpret_cast<float*>(params.output), tile, bytes / 2);
   }
   ptx::commit_stores();
   ptx::wait_stores_read<0>();

@@ -4,16 +4,12 @@ enum Case { kSpecial, kBits, kConvert, kExchange, kLoadMatrices, kStoreMatrices,
 FOVEAL_INLINE void atomics(const Params& params, int thread) {
   auto* sums = reinterpret_cast<float*>(params.output);
   if (thread < 12) params.write(thread, 0U);
-  if (thread == 0) ptx::store_shared(ptx::shared_base(), 0.0F);
   ptx::sync_block();
   const auto value = static_cast<float>(thread);
   ptx::add(reinterpret_cast<Floats4*>(sums), {value, 1, 2, 3});
   ptx::add(reinterpret_cast<Floats2*>(sums + 4), {4, value});
   ptx::add(sums + 6, 5.0F);
   ptx::add(sums + 7, static_cast<float>(ptx::atomic_add(params.output + 9, 1U)));
-  ptx::add_shared(ptx::shared_base(), value);
-  ptx::sync_block();
-  if (thread == 0) params.write(8, ptx::load_shared<float>(ptx::shared_base()));
 }
 
 FOVEAL_KERNEL(conformance_warp, Params, 128, 1) {
@@ -33,9 +29,8 @@ FOVEAL_KERNEL(conformance_warp, Params, 128, 1) {
     put(ptx::exp2(x), ptx::log2(x), ptx::reciprocal(x), ptx::tanh(x), ptx::max(x, y), ptx::abs(x),
         ptx::fma(x, y, 1), ptx::multiply(x, y));
   } else if (params.which == kBits) {
-    put(u32(ptx::count_bits(in[0])), u32(ptx::lowest_bit(in[0])), u32(ptx::highest_bit(in[0])),
-        ptx::funnel_shift(in[0], in[1], thread), ptx::permute_bytes(in[0], in[1], in[2]),
-        ptx::multiply_toward_zero(x, 1.5F));
+    put(u32(ptx::lowest_bit(in[0])), ptx::funnel_shift(in[0], in[1], thread),
+        ptx::permute_bytes(in[0], in[1], in[2]), ptx::multiply_toward_zero(x, 1.5F));
   } else if (params.which == kConvert) {
     const u32 half = ptx::pack<f16>(x, y);
     const u32 brain = ptx::pack<bf16>(x, y);

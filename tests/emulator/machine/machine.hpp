@@ -55,7 +55,7 @@ struct Thread {
   Wait wait;
   Groups products, stores, copies;
   std::vector<std::shared_ptr<BulkStore>> bulk_stores;
-  int stores_read = 0, stores_done = 0;
+  int stores_read = 0;
   std::vector<Copy> async_copies;  // the newest of `copies`, which are not complete
   const int* polled = nullptr;
   int polls = 0;

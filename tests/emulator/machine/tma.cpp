@@ -16,9 +16,8 @@ struct Piece {
 
 struct BulkStore {
   std::vector<Piece> pieces;
-  bool add = false;
   std::vector<Floats4> in_transit;
-  bool read = false, done = false;
+  bool read = false;
   Waiters waiters;
 };
 
@@ -104,27 +103,19 @@ void start_load(std::vector<Piece> pieces, u32 barrier_address) {
                                  Unit::kLoads});
 }
 
-void write_to_global(BulkStore& store) {
+void write_to_global(const BulkStore& store) {
   for (std::size_t n = 0; n < store.pieces.size(); ++n) {
     const Piece& piece = store.pieces[n];
-    const Floats4& value = store.in_transit[n];
-    if (store.add) {
-      auto& sum = *reinterpret_cast<Floats4*>(piece.global);
-      sum = {sum.x + value.x, sum.y + value.y, sum.z + value.z, sum.w + value.w};
-    } else if (piece.bytes > 0) {
-      std::memcpy(piece.global, &value, piece.bytes);
-    }
+    if (piece.bytes > 0) std::memcpy(piece.global, &store.in_transit[n], piece.bytes);
   }
-  store.done = true;
-  wake(store.waiters);
 }
 
 // Two operations in a row: reading shared memory, and writing global memory, which can outlive the block.
-void start_store(std::vector<Piece> pieces, bool add) {
+void start_store(std::vector<Piece> pieces) {
   Block* block = self->block;
   for (const Piece& piece : pieces) block->shared.begin_read("a bulk store", piece.shared);
   ++block->transfers;
-  const auto store = std::make_shared<BulkStore>(BulkStore{std::move(pieces), add});
+  const auto store = std::make_shared<BulkStore>(BulkStore{std::move(pieces)});
   self->bulk_stores.push_back(store);
   ++self->stores.issued;
   const auto awaited = [store] { return !store->waiters.empty(); };
@@ -185,24 +176,23 @@ void store_box(const TensorMap& map, Corner corner, u32 source) {
   for (const int position : corner.at) {
     if (position < 0) fail("a stored box cannot start at the negative coordinate %d", position);
   }
-  start_store(box_pieces(map, corner, source, true), false);
+  start_store(box_pieces(map, corner, source, true));
 }
 
 void load_bytes(u32 destination, const void* source, int bytes, u32 barrier) {
   start_load(run_pieces(source, destination, bytes, false), barrier);
 }
 
-void store_bytes(void* destination, u32 source, int bytes, bool add) {
-  start_store(run_pieces(destination, source, bytes, true), add);
+void store_bytes(void* destination, u32 source, int bytes) {
+  start_store(run_pieces(destination, source, bytes, true));
 }
 
 void commit_stores() { self->stores.commit(); }
 
-void wait_stores(int pending, bool done) {
-  for (int& next = done ? self->stores_done : self->stores_read; next < self->stores.before(pending);
-       ++next) {
+void wait_stores(int pending) {
+  for (int& next = self->stores_read; next < self->stores.before(pending); ++next) {
     BulkStore& store = *self->bulk_stores[next];
-    while (!(done ? store.done : store.read)) suspend_on(store.waiters, {"a bulk store"});
+    while (!store.read) suspend_on(store.waiters, {"a bulk store"});
   }
 }
 

@@ -51,9 +51,9 @@ void check_box(const TensorMap& map, Corner corner);
 void load_box(u32 destination, const TensorMap& map, Corner corner, u32 barrier);
 void store_box(const TensorMap& map, Corner corner, u32 source);
 void load_bytes(u32 destination, const void* source, int bytes, u32 barrier);
-void store_bytes(void* destination, u32 source, int bytes, bool add);
+void store_bytes(void* destination, u32 source, int bytes);
 void commit_stores();
-void wait_stores(int pending, bool done);
+void wait_stores(int pending);
 void fence_async_shared();
 
 // What all 128 threads of a wgmma must agree on.

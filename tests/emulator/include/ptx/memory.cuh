@@ -16,9 +16,6 @@ template <class T>
 void store_shared(u32 address, const T& value) {
   emulator::write_shared(address, &value, sizeof(T), alignof(T));
 }
-inline void add_shared(u32 address, float value) {
-  store_shared(address, load_shared<float>(address) + value);
-}
 
 template <class T>
 T load(const T* pointer) {
@@ -66,7 +63,6 @@ void add_pairs(Words2* pointer, Words2 v) {
 inline int peek(const int* pointer) { return emulator::load_acquire(pointer); }
 inline int load_acquire(const int* pointer) { return emulator::load_acquire(pointer); }
 inline void add_release(int* pointer, int value) { atomic_add(pointer, value); }
-inline void fence_device() {}
 
 template <bool Transpose>
 Words4 load_matrices(u32 row_address) {

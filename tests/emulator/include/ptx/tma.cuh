@@ -28,23 +28,15 @@ inline void load_bytes(u32 destination, const void* source, int bytes, u32 barri
   emulator::load_bytes(destination, source, bytes, barrier);
 }
 inline void store_bytes(void* destination, u32 source, int bytes) {
-  emulator::store_bytes(destination, source, bytes, false);
-}
-inline void add_floats(float* destination, u32 source, int bytes) {
-  emulator::store_bytes(destination, source, bytes, true);
+  emulator::store_bytes(destination, source, bytes);
 }
 
 inline void commit_stores() { emulator::commit_stores(); }
 template <int Pending>
 void wait_stores_read() {
-  emulator::wait_stores(Pending, false);
-}
-template <int Pending>
-void wait_stores_done() {
-  emulator::wait_stores(Pending, true);
+  emulator::wait_stores(Pending);
 }
 
 inline void fence_async_shared() { emulator::fence_async_shared(); }
-inline void fence_async_global() {}
 
 }  // namespace foveal::ptx
