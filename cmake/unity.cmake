@@ -4,9 +4,11 @@ function(foveal_unite_by_folder target)
     return()
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # GCC takes each included source for a header.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   get_target_property(sources ${target} SOURCES)
-  # The CPU's passes use the same private names, and are long enough to stand alone. So does any file with
-  # options of its own.
+  # The CPU's passes use the same private names, and are long enough to stand alone. CMake leaves out any file
+  # with options of its own.
   list(FILTER sources EXCLUDE REGEX "/cpu/(forward|backward)\\.cpp$")
   foreach(source IN LISTS sources)
     if(source MATCHES "/src/([^/]+)/[^/]+$")

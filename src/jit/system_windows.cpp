@@ -1,4 +1,4 @@
-// This has been cross-compiled, but never run.
+// MinGW's compiler accepts this file. It has never been run.
 #ifdef _WIN32
 #include "jit/system.hpp"
 
