@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import emulator
 import foveal
-from support import assert_same, check, run
+from support import Inaccurate, assert_same, check, run
 
 # Seeds are fixed, so a bound of five standard deviations fails only for a reason.
 SIGMAS = 5
@@ -127,3 +127,12 @@ def test_checkpointing_drops_the_same_positions(backend, reentrant):
 
     recomputed = gradient(lambda f, v: checkpoint(f, v, use_reentrant=reentrant))
     torch.testing.assert_close(recomputed, gradient(lambda f, v: f(v)))
+
+
+@pytest.mark.parametrize(
+    "seq_kv",
+    [pytest.param(1, marks=pytest.mark.xfail(raises=Inaccurate, reason="docs/api.md, Accuracy")), 2, 50],
+)
+def test_gradients_when_nearly_all_is_dropped(backend, seq_kv):
+    for seed in range(4):
+        check(*backend.qkv(2, 40, seq_kv), dropout=0.9, seed=seed)

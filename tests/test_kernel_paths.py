@@ -142,6 +142,19 @@ def test_a_float32_bias_is_streamed(backend, batch, seq_kv):
     check(*backend.qkv(batch, 150, seq_kv), bias=bias, causal=True)
 
 
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_bias_for_each_key_is_staged(backend, paired):
+    q, k, v = backend.qkv(5, 400, 330, dim=32)
+    k[:, 200:] *= 8  # a wrong guess reads it again
+    padding = torch.randn(5, 1, 1, 330, device=backend.device)
+    check(q, k, v, bias=(padding, backend.randn(1, 2, 400, 330)) if paired else padding, causal=True)
+
+
+def test_blocks_keep_step_beside_a_full_bias(backend):
+    batch = 70 if backend.name == "cuda" else 2
+    check(*backend.qkv(batch, 100, 600, dim=128), bias=backend.randn(batch, 2, 100, 600))
+
+
 def test_a_precise_call_follows_maxima_that_grow_past_its_parked_sums(backend):
     q, k, v = backend.qkv(1, 40, 2500)
     k[:, 1500:] *= 4

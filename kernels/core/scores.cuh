@@ -59,8 +59,9 @@ class ScoreHooks {
         row_(row + lane_row()),
         column_(column + lane_column()) {}
 
-  // From raw products to scores. `streamed` is the bias that came through shared memory, if any.
-  FOVEAL_INLINE void apply(Scores& s, Memory& memory, const Streamed& streamed) const {
+  // From raw products to scores. `streamed` is the bias that came through shared memory, if any, and
+  // `staged` the address there of the staged one.
+  FOVEAL_INLINE void apply(Scores& s, Memory& memory, const Streamed& streamed, u32 staged = 0) const {
     if constexpr (V.exact_scores) {
       // A step that adds something takes the pending scale into its FMA, and leaves 1.
       float scale = factors_.scale;
@@ -78,7 +79,7 @@ class ScoreHooks {
         for (int e = 0; e < kSize; ++e) s[e] = ptx::fma(-slope, distance(e), s[e] * scale);
         scale = 1;
       }
-      add_biases<0>(s, scale, streamed);
+      add_biases<0>(s, scale, streamed, staged);
       if constexpr (!V.alibi && V.biases == 0) {
         FOVEAL_UNROLL
         for (int e = 0; e < kSize; ++e) s[e] = ptx::multiply(s[e], scale);
@@ -206,10 +207,18 @@ class ScoreHooks {
   }
 
   template <int N>
-  FOVEAL_INLINE void add_biases(Scores& s, float scale, const Streamed& streamed) const {
+  FOVEAL_INLINE void add_biases(Scores& s, float scale, const Streamed& streamed, u32 staged) const {
     if constexpr (N < V.biases) {
       if constexpr (N == V.streamed_bias) {
         scale_and_add(s, scale, streamed);
+      } else if constexpr (N == V.staged_bias) {
+        static_assert(!Transposed);
+        FOVEAL_UNROLL
+        for (int e = 0; e < kSize; e += 4) {
+          const Floats2 pair = ptx::load_shared<Floats2>(staged + 4 * (lane_column() + column_of(e)));
+          FOVEAL_UNROLL
+          for (int n = 0; n < 4; ++n) s[e + n] = ptx::fma(s[e + n], scale, n % 2 == 0 ? pair.x : pair.y);
+        }
       } else if constexpr (V.bias[N].diagonal) {
         add_diagonals<Transposed>(s, scale, on_diagonal(problem_.bias[N]));
       } else {
@@ -219,7 +228,7 @@ class ScoreHooks {
               s[e] = ptx::fma(s[e], scale, to_float(ptx::load_if(inside, at)));
             });
       }
-      add_biases<N + 1>(s, 1, streamed);
+      add_biases<N + 1>(s, 1, streamed, staged);
     }
   }
 

@@ -42,9 +42,11 @@ struct Variant {
   bool exact_sums = false;  // small gradients are summed so that their order does not matter
   u8 biases = 0;
   u8 streamed_bias = kMaxBiases;  // the one that comes through shared memory, if below `biases`
+  u8 staged_bias = kMaxBiases;    // likewise one that all queries share, and comes as floats
   BiasKind bias[kMaxBiases];
 
   FOVEAL_INLINE constexpr bool streams_bias() const { return streamed_bias < biases; }
+  FOVEAL_INLINE constexpr bool stages_bias() const { return staged_bias < biases; }
   // The 16-bit words of each of its elements.
   FOVEAL_INLINE constexpr int bias_words() const {
     return streams_bias() ? size_of(bias[streamed_bias].type) / 2 : 1;

@@ -91,11 +91,24 @@ struct BackwardBlock {
       WorkItem item{};
       if (schedule.find<V.ragged>(index, problem, problem.bounds.cu_seqlens_kv, problem.seq_kv, kTileKv,
                                   item)) {
+        if constexpr (C.keeps_step != 0) keep_step(params.arrived + schedule.unit_of(index));
         load_line(item, index);
         if constexpr (C.dq_route == kDqPaired) load_line({item.batch, item.head, 1, 1}, index);
       }
     }
     works.publish({});
+  }
+
+  // Not for ever: the others may not be running yet.
+  FOVEAL_INLINE void keep_step(int* arrived) const {
+    int count = 0;
+    if (lane_index() == 0) count = ptx::atomic_add(arrived, 1) + 1;
+    count = ptx::uniform(count);
+    FOVEAL_NO_UNROLL
+    for (int poll = 0; poll < C.keeps_step && count < params.common.schedule.lines; ++poll) {
+      ptx::pause();
+      count = peek(arrived);
+    }
   }
 
   FOVEAL_INLINE void load_line(const WorkItem& item, int index) {

@@ -83,6 +83,7 @@ class DqConsumer : LineReader<C, V, Functions, DqParams> {
     this->take_bias();
     this->modify_scores(memory_);
     this->release_bias();
+    this->release_key_bias();
     FOVEAL_UNROLL
     for (int e = 0; e < kTileKv / 2; ++e) {
       const float(&stats)[3] = stats_[half_of(e)];

@@ -7,6 +7,7 @@
 
 #include "core/gradient.cuh"
 #include "core/scores.cuh"
+#include "sm90/key_bias.cuh"
 #include "sm90/product.cuh"
 #include "sm90/tile.cuh"
 
@@ -38,10 +39,12 @@ struct BiasSumBlock {
   WorkQueue<Work> works{base + kLayout.control};
   Pipeline<C.stages> operands{base + kLayout.control, 1};
   Pipeline<C.bias_stages> bias{base + kLayout.control, 2};
+  KeyBias<V, kTileKv> key_bias{{base + kLayout.control, 5}, base + kLayout.key_bias};
 
   FOVEAL_INLINE void initialise() const {
     constexpr int kReaders = 4 * C.team.consumers;
-    works.initialise(1, kReaders);
+    works.initialise(1, kReaders + key_bias.kWarps);
+    if constexpr (V.stages_bias()) key_bias.initialise(1, kReaders);
     operands.initialise(1, kReaders);
     bias.initialise(1, kReaders);
     ptx::fence_mbarrier_init();
@@ -57,6 +60,13 @@ struct BiasSumBlock {
       produce_tile(params.sharing.find(index));
     }
     works.publish({});
+  }
+
+  FOVEAL_INLINE void bring_key_bias() {
+    works.for_each([&](const Work& work) FOVEAL_LAMBDA {
+      if (ptx::any(work.visible))
+        key_bias.bring(params.common.problem, work.batch, work.head, work.first_key);
+    });
   }
 
  private:
@@ -178,7 +188,9 @@ class BiasSumConsumer : BiasSumBlock<C, V> {
       bias.wait_full();
       this->bias_tiles[bias.stage()].template read<false>(16 * warp_, streamed);
     }
-    hooks.apply(weights, unused, streamed);
+    if constexpr (V.stages_bias()) this->key_bias.wait_full();
+    hooks.apply(weights, unused, streamed, this->key_bias.address());
+    if constexpr (V.stages_bias()) this->key_bias.release();
     hooks.mask_custom(weights);
     if (ptx::any(!work.sequence.sees_all({query, query + 16}, {work.first_key, work.first_key + kTileKv}))) {
       hooks.mask_bounds(weights);
@@ -228,6 +240,7 @@ FOVEAL_INLINE void sum_bias_gradient(const BiasSumParams& params) {
   if (warp < 4) {
     ptx::shrink_registers<C.team.producer_registers>();
     if (warp == 0) block.produce();
+    if (V.stages_bias() && warp == 1) block.bring_key_bias();
   } else {
     ptx::grow_registers<C.team.consumer_registers()>();
     BiasSumConsumer<C, V, Functions>(block, warp - 4).run();

@@ -26,6 +26,10 @@ constexpr int kMaxStages = 4;
 constexpr int kPipelineBytes = 2 * kMaxStages * 8;
 constexpr int kControlBytes = kWorkSlots * kWorkBytes + 6 * kPipelineBytes;
 
+FOVEAL_INLINE constexpr int key_bias_bytes(const Variant& variant, int tile_kv) {
+  return variant.stages_bias() ? kMaxStages * tile_kv * 4 : 0;
+}
+
 // One producer warpgroup, which gives its registers to the consumer warpgroups.
 struct Team {
   int consumers = 2;
@@ -55,7 +59,7 @@ struct ForwardConfig {
 };
 
 struct ForwardLayout {
-  int q, dout, k, v, bias, out, control, bytes;
+  int q, dout, k, v, bias, out, key_bias, control, bytes;
 
   FOVEAL_INLINE constexpr ForwardLayout(const ForwardConfig& c, const Variant& variant)
       : q(0),
@@ -66,7 +70,8 @@ struct ForwardLayout {
         out(bias + (variant.streams_bias()
                         ? c.bias_stages * tile_bytes(c.tile_q(), c.tile_kv * variant.bias_words())
                         : 0)),
-        control(out + (c.stages_out != 0 ? tile_bytes(c.tile_q(), c.dim_v) : 0)),
+        key_bias(out + (c.stages_out != 0 ? tile_bytes(c.tile_q(), c.dim_v) : 0)),
+        control(key_bias + key_bias_bytes(variant, c.tile_kv)),
         bytes(control + kControlBytes) {}
 };
 
@@ -90,6 +95,8 @@ struct BackwardConfig {
   int ds_replaces_bias = 0;  // in its buffer: both have ds_stages
   int dq_route = kDqSummed;
   int dq_upkeep = kNoUpkeep;
+  int zeroes_ahead = 0;    // rounds of lines
+  int keeps_step = 0;      // polls for which a block waits for the others of its head to reach their lines
   int dq_transposed = 0;   // dQ^T = K^T dS^T, which frees tile_q from being a multiple of 64
   int dq_splits = 1;       // pieces along the width of that product
   int early_stats = 0;     // blocks of 16 LSEs that are read before the products crowd shared memory
@@ -158,7 +165,7 @@ struct BiasSumConfig {
 };
 
 struct BiasSumLayout {
-  int q, dout, k, v, bias, stats, control, bytes;
+  int q, dout, k, v, bias, stats, key_bias, control, bytes;
 
   FOVEAL_INLINE constexpr BiasSumLayout(const BiasSumConfig& c, const Variant& variant)
       : q(0),
@@ -169,7 +176,8 @@ struct BiasSumLayout {
         stats(bias + (variant.streams_bias()
                           ? c.bias_stages * tile_bytes(c.tile_q(), c.tile_kv * variant.bias_words())
                           : 0)),
-        control(stats + c.stages * c.stat_tiles() * stat_planes(variant) * c.stat_tile * 4),
+        key_bias(stats + c.stages * c.stat_tiles() * stat_planes(variant) * c.stat_tile * 4),
+        control(key_bias + key_bias_bytes(variant, c.tile_kv)),
         bytes(control + kControlBytes) {}
 };
 

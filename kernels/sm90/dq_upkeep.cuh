@@ -50,9 +50,10 @@ class SumZeroer {
     }
   }
 
-  // As far as the block's next line, and the rest of its section, whose units all start together.
+  // By a section, whose units all start together, and perhaps as far as the block's next line.
   FOVEAL_INLINE void run_ahead_of(int index) {
-    const i64 items = i64{index} + ptx::block_count() + params_.common.schedule.section_items.value;
+    const i64 items =
+        i64{index} + C.zeroes_ahead * ptx::block_count() + params_.common.schedule.section_items.value;
     const i64 ahead = items * params_.progress.item_tiles;
     zero_until(static_cast<int>(lesser<i64>(ahead >> 16, tiles())));
   }

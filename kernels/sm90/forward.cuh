@@ -116,6 +116,7 @@ class ForwardConsumer : LineReader<C, V, Functions, ForwardParams> {
       if constexpr (C.guesses != 0) guessing_ = !guessed_wrong_ && softmax_.has_references();
     }
     pin(scores_);
+    this->release_key_bias();
     if constexpr (kMayGuess) {
       k.release();
     } else if constexpr (!First) {

@@ -6,6 +6,7 @@
 #include "core/keep_bits.cuh"
 #include "core/scores.cuh"
 #include "core/walk.cuh"
+#include "sm90/key_bias.cuh"
 #include "sm90/product.cuh"
 #include "sm90/tile.cuh"
 
@@ -41,10 +42,12 @@ struct ForwardBlock {
   Pipeline<C.k_stages> k{base + kLayout.control, 2};
   Pipeline<C.v_stages> v{base + kLayout.control, 3};
   Pipeline<C.keeps_bias != 0 ? 1 : C.bias_stages> bias{base + kLayout.control, 4};
+  KeyBias<V, kTileKv> key_bias{{base + kLayout.control, 5}, base + kLayout.key_bias};
 
   FOVEAL_INLINE void initialise() const {
     constexpr int kReaders = 4 * C.team.consumers;
-    works.initialise(1, kReaders);
+    works.initialise(1, kReaders + key_bias.kWarps);
+    if constexpr (V.stages_bias()) key_bias.initialise(1, kReaders);
     q.initialise(1, kReaders);
     k.initialise(1, kReaders);
     v.initialise(1, kReaders);
@@ -73,6 +76,15 @@ struct ForwardBlock {
         take(index);
     }
     works.publish({});
+  }
+
+  FOVEAL_INLINE void bring_key_bias() {
+    for (works.wait_full(); ptx::any(!works.read().walk.done()); works.wait_full()) {
+      const Work work = works.read();
+      for (auto walk = work.walk.uniform(); !walk.done(); walk.next())
+        key_bias.bring(params.common.problem, work.batch, work.head, walk.tile * kTileKv);
+      works.release();
+    }
   }
 
  private:
@@ -184,6 +196,7 @@ class LineReader : protected ForwardBlock<C, V, Params> {
       turns_.wait();
       turns_.pass();
       if constexpr (Block::kStreamsBias) skip(bias);
+      if constexpr (V.stages_bias()) skip(this->key_bias);
       skip(v);
     }
     works.release();
@@ -192,6 +205,7 @@ class LineReader : protected ForwardBlock<C, V, Params> {
   FOVEAL_INLINE int own_query(const Work& work) const { return work.first_query + consumer_ * kGroupRows; }
 
   FOVEAL_INLINE void take_bias() {
+    if constexpr (V.stages_bias()) this->key_bias.wait_full();
     if constexpr (Block::kStreamsBias) bias.wait_full();
     if constexpr (V.streams_bias())
       this->bias_tiles[C.keeps_bias != 0 ? walk_.tile : bias.stage()].template read<false>(16 * warp_, bias_);
@@ -227,6 +241,11 @@ class LineReader : protected ForwardBlock<C, V, Params> {
     }
   }
 
+  // Once the scores are final: a wrong guess makes them again.
+  FOVEAL_INLINE void release_key_bias() {
+    if constexpr (V.stages_bias()) this->key_bias.release();
+  }
+
   template <class Values>
   FOVEAL_INLINE void drop(Values& values) {
     if constexpr (V.dropout) keep_.drop(values);
@@ -242,7 +261,8 @@ class LineReader : protected ForwardBlock<C, V, Params> {
   }
 
   FOVEAL_INLINE void modify_scores(ScoreMemory<kTileKv>& memory) {
-    with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.apply(scores_, memory, bias_); });
+    with_hooks([&](const auto& hooks)
+                   FOVEAL_LAMBDA { hooks.apply(scores_, memory, bias_, this->key_bias.address()); });
     if (walk_.needs_custom_mask())
       with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_custom(scores_); });
     if (!clear_keys_.covers({first_key(), first_key() + kTileKv})) {
@@ -274,6 +294,7 @@ FOVEAL_INLINE void run_lines(const Params& params) {
   if (warp < 4) {
     ptx::shrink_registers<C.team.producer_registers>();
     if (warp == 0) block.produce();
+    if (V.stages_bias() && warp == 1) block.bring_key_bias();
   } else {
     ptx::grow_registers<C.team.consumer_registers()>();
     Consumer(block, warp - 4).run();

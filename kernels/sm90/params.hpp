@@ -64,6 +64,7 @@ struct BackwardParams {
   MapSteps dbias_steps, dk_steps, dv_steps;
   QueryTiles tiles;
   DqProgress progress;
+  int* arrived;  // lines, for each unit
   LineParts parts;
 };
 

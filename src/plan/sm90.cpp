@@ -74,15 +74,25 @@ sm90::MapSteps Sm90Pass::add_bias_map(Launch& launch, std::size_t offset, int ti
   return add_map(launch, offset, bias, extents, tile_q, tile_kv * words);
 }
 
+bool Sm90Pass::bias_is_read_once() const {
+  return variant_.streams_bias() &&
+         Extents::of_scores(problem_, problem_.bias[variant_.streamed_bias]).matrices() ==
+             i64{problem_.batch} * problem_.heads;
+}
+
 sm90::CommonParams Sm90Pass::common_params(void* captured_sums) const {
   sm90::CommonParams common{problem_, factors_of(problem_), KeepThreshold::of(problem_.dropout.keep)};
   if (call_.functions != nullptr) common.arguments = call_.functions->arguments(captured_sums);
-  if (variant_.streams_bias()) {
-    common.bias_is_read_once =
-        Extents::of_scores(problem_, problem_.bias[variant_.streamed_bias]).matrices() ==
-        static_cast<i64>(problem_.batch) * problem_.heads;
-  }
+  common.bias_is_read_once = bias_is_read_once();
   return common;
+}
+
+Variant Sm90Pass::with_staged_bias(Variant variant) const {
+  for (int n = 0; n < problem_.biases; ++n) {
+    if (problem_.bias[n].row_stride == 0 && problem_.bias[n].column_stride != 0)
+      variant.staged_bias = static_cast<u8>(n);
+  }
+  return variant;
 }
 
 Schedule Sm90Pass::query_line_schedule(const sm90::ForwardConfig& config, int* counter) {

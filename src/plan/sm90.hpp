@@ -28,7 +28,10 @@ class Sm90Pass : protected TiledPass {
   sm90::MapSteps add_map(Launch& launch, std::size_t offset, const View& view, const Extents& extents,
                          int tile_rows, int tile_columns) const;
   sm90::MapSteps add_bias_map(Launch& launch, std::size_t offset, int tile_q, int tile_kv) const;
+  bool bias_is_read_once() const;
   sm90::CommonParams common_params(void* captured_sums = nullptr) const;
+  // For a kernel whose rows are queries.
+  Variant with_staged_bias(Variant variant) const;
   // For a kernel whose lines are tiles of queries. `counter` is zeroed already, or null.
   Schedule query_line_schedule(const sm90::ForwardConfig& config, int* counter);
 

@@ -21,7 +21,9 @@ class BackwardPass : Sm90Pass {
       if (own) summed_on_chip_.push_back(n);
       return own;
     });
-    const BackwardConfigs configs = backward_configs(tile_query(), wanted, variant_, device_);
+    TileQuery query = tile_query();
+    query.bias_is_read_once = bias_is_read_once();
+    const BackwardConfigs configs = backward_configs(query, wanted, variant_, device_);
     const BackwardConfig& config = configs.main;
     plan_.tile_q = config.tile_q;
     plan_.tile_kv = config.tile_kv();
@@ -51,7 +53,9 @@ class BackwardPass : Sm90Pass {
     const bool has_upkeep = config.dq_upkeep != sm90::kNoUpkeep;
     const int units = params.schedule.units / problem_.group.value;
     if (has_upkeep) params.counter_count += 2 + 2LL * units + params.schedule.items;
+    if (config.keeps_step != 0) params.counter_count += units;
     params.counters = plan_.workspace.take<int>(params.counter_count);
+    if (config.keeps_step != 0) arrived_ = params.counters + params.counter_count - units;
     if (has_upkeep) {
       progress_ = {.tickets = params.counters + kBackwardCounters,
                    .unit_tiles = Divisor::of(problem_.group.value * tiles_.lines),
@@ -77,7 +81,7 @@ class BackwardPass : Sm90Pass {
   }
 
   void add_dq(int stat_tile, int* counter) {
-    const Variant variant = without_gradients(variant_);
+    const Variant variant = with_staged_bias(without_gradients(variant_));
     const DqConfig config = dq_config(tile_query(), variant, device_);
     sm90::DqParams params{
         .common = common_params(), .dq = gradients_.q, .tiles = tiles_, .stat_tile = Divisor::of(stat_tile)};
@@ -103,7 +107,7 @@ class BackwardPass : Sm90Pass {
   }
 
   void add_bias_sum(View gradient, int stat_tile, int* counter) {
-    Variant variant = without_gradients(variant_);
+    Variant variant = with_staged_bias(without_gradients(variant_));
     sm90::BiasSumConfig config = bias_sum_config(tile_query(), stat_tile, variant, device_);
     sm90::BiasSumParams params{
         .common = common_params(), .sharing = sharing_of(problem_, gradient), .tiles = tiles_};
@@ -161,6 +165,7 @@ class BackwardPass : Sm90Pass {
     } else {
       common.schedule = even_schedule(problem_, lines);
     }
+    params.arrived = arrived_;
     params.parts = parts_;
     params.progress = progress_;
     params.progress.item_tiles = ceil_div<i64>(i64{progress_.unit_tiles.value} << 16, common.schedule.lines);
@@ -197,6 +202,7 @@ class BackwardPass : Sm90Pass {
 
   QueryTiles tiles_{};
   sm90::DqProgress progress_;
+  int* arrived_ = nullptr;
   sm90::LineParts parts_{};
   std::vector<int> summed_on_chip_;  // biases
   TileMap tile_map_;

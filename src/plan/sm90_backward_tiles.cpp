@@ -34,15 +34,19 @@ class BackwardChoice {
     const int keys =
         query_.packed ? std::min(query_.seq_kv, 2 * (query_.seq_kv / query_.sequences)) : query_.seq_kv;
     const int seen = query_.band < keys ? query_.band : query_.triangular ? keys / 2 : keys * 3 / 4;
+    // Where dV is made apart, heads of up to 192 then have registers for taller tiles.
+    const bool leaves_room = most_queries(query_.dim + query_.dim_v) < 48 &&
+                             most_queries(std::max(query_.dim, query_.dim_v)) >= 96;
     const bool plain = !variant_.exact_scores && !variant_.dropout && !variant_.mapped;
-    return query_.deterministic || overridden("separate_dq", int{plain && query_.dim >= 64 &&
-                                                                 seen <= std::min(6 * query_.dim, 768)}) != 0;
+    return query_.deterministic ||
+           overridden("separate_dq", int{plain && query_.dim >= 64 &&
+                                         (seen <= std::min(6 * query_.dim, 768) || leaves_room)}) != 0;
   }
 
   BackwardConfigs configs_with_dq(Wanted wanted) const {
     BackwardConfigs configs;
     const bool dv_apart = overridden("separate_dv", int{most_queries(query_.dim + query_.dim_v) < 48}) != 0;
-    BackwardConfig& c = configs.main = tiles(dv_apart);
+    BackwardConfig& c = configs.main = tiles(dv_apart, wanted.dq);
     configs.separate_dv = dv_apart && wanted.dv && wanted.ds;
     c.uses_ds = int{wanted.ds};
     c.makes_dk = int{wanted.dk};
@@ -66,7 +70,7 @@ class BackwardChoice {
 
   // The queries whose scores fit in a consumer's registers beside that many columns of dK and dV.
   int most_queries(int columns) const {
-    const int budget = is_heavy(query_, variant_) ? 176 : 192;  // of 232 or 240
+    const int budget = needs_registers(query_, variant_) ? 176 : 192;  // of 232 or 240
     const int score_copies = 2 + int{variant_.softcap} + int{query_.has_score_function};
     return (2 * budget - columns) / score_copies / 16 * 16;
   }
@@ -109,7 +113,7 @@ class BackwardChoice {
     return std::ranges::find(table, true, &std::pair<bool, Keys>::first)->second;
   }
 
-  BackwardConfig tiles(bool dv_apart) const {
+  BackwardConfig tiles(bool dv_apart, bool makes_dq) const {
     int columns = dv_apart ? std::max(query_.dim, query_.dim_v) : query_.dim + query_.dim_v;
     const Keys row = dv_apart ? Keys{2, 1} : keys(columns);
     BackwardConfig c{team_of(row.consumers), query_.dim, query_.dim_v};
@@ -120,7 +124,10 @@ class BackwardChoice {
                              variant_.bias_words() == 1;
     c.tile_q = may_be_tall && most_queries(columns) >= 128 ? 128 : std::clamp(most_queries(columns), 16, 64);
     if (row.consumers == 3) c.tile_q = 64;
-    if (row.key_blocks == 2 && columns > 192 && (variant_.streams_bias() || query_.seq_kv > 256))
+    if (dv_apart && !makes_dq && !variant_.exact_scores && most_queries(columns) >= 96) c.tile_q = 96;
+    if (row.key_blocks == 2 && columns > 192 &&
+        (variant_.streams_bias() || query_.seq_kv > 256 ||
+         round_up(query_.seq_q, 48) < round_up(query_.seq_q, 64)))
       c.tile_q = 48;
     if (query_.seq_q < c.tile_q) c.tile_q = round_up(query_.seq_q, 16);
     c.dout_stages = c.bias_stages = c.ds_stages = 1;
@@ -180,16 +187,23 @@ class BackwardChoice {
     if (c.dq_pieces() == 1 && c.team.consumers == 2 && c.dq_transposed == 0 && c.dim % 128 == 0)
       c.dq_splits = 2;
     if (c.dq_pieces() > c.team.consumers && c.dq_pieces() % c.team.consumers != 0) c.dq_splits = 2;
-    // The first and last rounds of lines gain nothing, and wider heads have no shared-memory time to spare.
+    // The first and last rounds of lines gain nothing.
     const Range spare = sm90::spare_warps(variant_);
-    if (c.sums_dq() && !spare.empty() && c.dim <= 128 && c.cuts_lines == 0 &&
+    if (c.sums_dq() && !spare.empty() && c.cuts_lines == 0 &&
         lines(c.tile_kv()) >= 5LL * device_.multiprocessors)
       c.dq_upkeep = spare.end - spare.begin > 1 ? sm90::kZeroesAndFinishes : sm90::kZeroes;
+    // A bias that is read once flushes L2, so the blocks of a head share Q, dO and dQ's sums only while in
+    // step.
+    if (query_.bias_is_read_once && c.sums_dq() && c.cuts_lines == 0 && !query_.triangular &&
+        !variant_.ragged && lines(c.tile_kv()) >= 5LL * device_.multiprocessors)
+      c.keeps_step = 12;
+    // Zeros made a round early spare wide heads a wait, unless a stream of dS would push them out of L2.
+    c.zeroes_ahead = int{c.dq_upkeep != sm90::kNoUpkeep && c.dim > 64 && variant_.streamed_gradient() < 0};
     apply_overrides(c);
     // Three shared buffers do the work of two for each.
     BackwardConfig sharing = c;
     sharing.ds_stages = 3;
-    sharing.ds_replaces_bias = overridden("ds_replaces_bias", 1);
+    sharing.ds_replaces_bias = overridden("ds_replaces_bias", int{c.dim <= 64});
     if (sharing.ds_replaces_bias != 0 && variant_.streams_bias() && variant_.bias_words() == 1 &&
         sm90::BackwardLayout::shares_ds(c, variant_) &&
         fits<sm90::BackwardLayout>(sharing, variant_, device_))
@@ -225,8 +239,8 @@ sm90::BiasSumConfig bias_sum_config(const TileQuery& query, int stat_tile, const
                                     const DeviceFacts& device) {
   sm90::BiasSumConfig c{team_of(query.seq_q <= kGroupRows && query.dim + query.dim_v <= 128 ? 1 : 2),
                         query.dim, query.dim_v};
-  const bool roomy = c.team.consumers == 2 && query.dim + query.dim_v <= 128 && !is_heavy(query, variant) &&
-                     !variant.mapped && variant.bias_words() == 1;
+  const bool roomy = c.team.consumers == 2 && query.dim + query.dim_v <= 128 &&
+                     !needs_registers(query, variant) && !variant.mapped && variant.bias_words() == 1;
   c.tile_kv = fitted_tile(query.seq_kv, roomy ? 128 : 64, 32);
   c.stat_tile = stat_tile;
   if (!fits<sm90::BiasSumLayout>(c, variant, device)) c.tile_kv = 32;

@@ -36,6 +36,8 @@ inline void apply_overrides(sm90::BackwardConfig& c) {
                    {"ds_stages", &c.ds_stages},
                    {"early_stats", &c.early_stats},
                    {"upkeep", &c.dq_upkeep},
+                   {"keeps_step", &c.keeps_step},
+                   {"zeroes_ahead", &c.zeroes_ahead},
                    {"dq_transposed", &c.dq_transposed},
                    {"dq_splits", &c.dq_splits}});
 }
@@ -59,6 +61,14 @@ void spend_shared_memory(Config& config, const Variant& variant, const DeviceFac
   }
   apply_overrides(config);
   if (!fits<Layout>(config, variant, device)) throw Unsupported("These tiles do not fit in shared memory.");
+}
+
+// As is_heavy, but a bias for each key is light: it is staged, or is two values for each lane.
+inline bool needs_registers(const TileQuery& query, const Variant& variant) {
+  int light = int{variant.streams_bias()};
+  light += int{std::any_of(variant.bias, variant.bias + variant.biases,
+                           [](const BiasKind& bias) { return !bias.by_query; })};
+  return query.has_score_function || variant.biases > light;
 }
 
 inline sm90::Team team_of(int consumers) {

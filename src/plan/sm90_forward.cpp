@@ -14,6 +14,7 @@ class ForwardPass : Sm90Pass {
 
   void add_launches() {
     stage_outputs();
+    variant_ = with_staged_bias(variant_);
     TileQuery query = tile_query();
     query.bias_sharers = std::max(sharing_sequences(), sharing_heads());
     const sm90::ForwardConfig config = forward_config(query, variant_, device_);

@@ -37,19 +37,35 @@ bool is_crowded(const TileQuery& query, const Variant& variant) {
   return query.has_score_function || variant.biases > 2;
 }
 
+// Those that take registers on their way to the scores.
+int held_biases(const Variant& variant) { return variant.biases - int{variant.stages_bias()}; }
+
+int most_consumers(const TileQuery& query, const Variant& variant) {
+  const int widest = std::max(query.dim, query.dim_v);
+  if (is_crowded(query, variant) || (variant.biases > 0 && widest > 64)) return 2;
+  // A third takes shared memory from the bias's stages, which pays only if the bias comes from L2.
+  const bool waits_on_softmax = query.bias_sharers > 1 && !query.deterministic && !variant.dropout;
+  if (variant.streams_bias() && widest > 32 && !waits_on_softmax) return 2;
+  const bool roomy = held_biases(variant) == 0 && !(variant.stages_bias() && variant.dropout);
+  return roomy && !variant.mask_tensor && !variant.out_residual ? 4 : 3;
+}
+
+int most_keys(const ForwardRow& row, const TileQuery& query, const Variant& variant) {
+  if (variant.bias_words() == 2) return std::min(row.tile_kv, 64);
+  if (variant.biases == 0 || row.consumers != 3) return row.tile_kv;
+  // Three consumers hold a bias beside their scores only in smaller tiles.
+  const bool only_64_divides = query.seq_kv <= 1024 && query.seq_kv % 64 == 0 && query.seq_kv % 96 != 0;
+  return held_biases(variant) > 1 || only_64_divides ? 64 : 96;
+}
+
 // The row that finishes first, counting the multiprocessors and the rows of tiles that it leaves idle.
 ForwardRow forward_row(const TileQuery& query, const Variant& variant, const DeviceFacts& device) {
   const int widest = std::max(query.dim, query.dim_v);
-  // A streamed bias needs the shared memory that more consumers would take.
-  const int most_consumers = is_crowded(query, variant) || (variant.streams_bias() && widest > 32) ||
-                                     (variant.biases > 0 && widest > 64)
-                                 ? 2
-                             : variant.biases > 0 || variant.mask_tensor || variant.out_residual ? 3
-                                                                                                 : 4;
+  const int most = most_consumers(query, variant);
   const ForwardRow* best = nullptr;
   double least = 0;
   for (const ForwardRow& row : kForwardTable) {
-    if (row.dim < widest || row.consumers > most_consumers || (best && row.dim != best->dim)) continue;
+    if (row.dim < widest || row.consumers > most || (best && row.dim != best->dim)) continue;
     const int rows = row.consumers * kGroupRows;
     const auto lines = static_cast<double>(query.units * ceil_div(query.seq_q, rows));
     const double share = lines / device.multiprocessors;
@@ -90,22 +106,17 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   ForwardConfig c{team_of(row.consumers), query.dim, query.dim_v};
   // Keep words and bias slabs are 32 keys wide.
   const int step = variant.dropout || variant.streams_bias() ? 32 : 16;
-  // Three consumers hold a bias beside their scores only in smaller tiles.
   const bool narrow_bias = variant.biases > 0 && row.consumers == 3;
-  const int most_keys = variant.bias_words() == 2 || (narrow_bias && variant.biases > 1)
-                            ? std::min(row.tile_kv, 64)
-                        : narrow_bias ? 96
-                                      : row.tile_kv;
-  c.tile_kv = fitted_tile(query.seq_kv, most_keys / step * step, step);
+  c.tile_kv = fitted_tile(query.seq_kv, most_keys(row, query, variant) / step * step, step);
   c.q_stages = c.bias_stages = 1;
   c.stages_out = 0;
   // ALiBi's maxima grow with every tile.
   c.guesses =
       int{query.seq_kv > c.tile_kv && !variant.alibi && !is_crowded(query, variant) && row.dim <= 192 &&
-          !(variant.dropout && row.consumers < 3) && (variant.biases == 0 || narrow_bias)};
+          !(variant.dropout && row.consumers < 3) && (held_biases(variant) == 0 || narrow_bias)};
   // Where consumers' lines differ in length, or are short, a rotation only makes them wait.
-  const bool uneven = query.triangular && query.seq_kv <= 2048 && row.consumers > 2;
-  c.team.take_turns = int{!uneven && !(narrow_bias && variant.streams_bias()) && query.seq_kv > c.tile_kv};
+  const bool uneven = query.triangular && !narrow_bias && query.seq_kv <= 2048 && row.consumers > 2;
+  c.team.take_turns = int{!uneven && query.seq_kv > c.tile_kv};
   apply_overrides(c);
   while (c.tile_kv > 32 && !fits<sm90::ForwardLayout>(c, variant, device))
     c.tile_kv = (c.tile_kv - 1) / 32 * 32;

@@ -22,7 +22,8 @@ struct TileQuery {
   bool packed, deterministic;
   int band;  // the most keys that a window leaves a query
   int sequences;
-  int group;             // query heads for each key head
+  int group;  // query heads for each key head
+  bool bias_is_read_once = false;
   int bias_sharers = 1;  // neighbouring sequences or heads that have the same streamed bias
 };
 
