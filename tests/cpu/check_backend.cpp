@@ -127,17 +127,21 @@ void check_fresh_pages() {
   void* const mapping = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   const std::span bytes(static_cast<std::byte*>(mapping), kSize);
   madvise(mapping, kSize, MADV_NOHUGEPAGE);
-  const bool populates = madvise(&bytes[kSize / 2], page, 23) == 0;  // MADV_POPULATE_WRITE
+  const auto is_present = [&](std::size_t number) {
+    unsigned char flags = 0;
+    return mincore(&bytes[number * page], page, &flags) == 0 && (flags & 1) != 0;
+  };
+  // Old kernels refuse MADV_POPULATE_WRITE; emulators and sandboxes may ignore it, or call every page
+  // present.
+  madvise(&bytes[kSize / 2], page, 23);
+  const bool populates = is_present(kSize / 2 / page) && !is_present(0);
   bytes[kSize / 2] = std::byte{7};
   Call call;
   call.problem.batch = call.problem.heads = call.problem.seq_q = 1;
   call.problem.dim_v = static_cast<int>((kSize - 2 * page) / sizeof(float)) - 2;
   call.problem.out = {.data = &bytes[page + sizeof(float)], .column_stride = 1, .type = Scalar::kF32};
   cpu::claim_fresh_pages(call, {}, 1);
-  std::vector<unsigned char> present(kSize / page);
-  mincore(mapping, kSize, present.data());
-  const auto is_present = [&](std::size_t n) { return (present[n] & 1) != 0; };
-  const std::size_t last = present.size() - 1;
+  const std::size_t last = kSize / page - 1;
   if (populates) {
     expect(is_present(2) && is_present(last / 4) && is_present(last - 2), "fresh pages are claimed");
     expect(!is_present(0) && !is_present(last), "pages outside the result are left alone");
