@@ -42,13 +42,19 @@ class Findings(NamedTuple):
 
 # Kernels that need a few more registers than their tiles leave. Each figure is the larger from NVRTC 13.0 and
 # 13.2, and each comment gives the share of the tile loop's instructions that load or store a spill.
+# The others run once a line, or in the producer's warps.
 EXCEPTIONS = {
-    ("d256-causal-4k", "backward"): Findings(40, 32),  # 0 of 641
-    ("mla-192-128", "backward"): Findings(12, 8),  # 0 of 731
-    ("vit-197-d64", "backward"): Findings(36, 32),  # 8 of 1174
-    ("bert-padded", "forward"): Findings(4, 8),  # 1 of 943
-    ("gemma2", "forward"): Findings(4, 8),  # 1 of 817
-    ("gemma2", "backward"): Findings(32, 24),  # 0 of 671
+    ("d64-full-4k", "backward"): Findings(16, 16),  # 0 of 905
+    ("d72-4k", "backward"): Findings(28, 32),  # 0 of 604
+    ("d128-causal-4k", "backward"): Findings(16, 16),  # 0 of 618
+    ("d256-causal-4k", "backward"): Findings(24, 16),  # 0 of 667
+    ("mla-192-128", "backward"): Findings(56, 48),  # 0 of 605
+    ("t5-encoder", "backward"): Findings(36, 32),  # 4 of 1755
+    ("bert-padded", "forward"): Findings(4, 8),  # 1 of 946
+    ("documents", "backward"): Findings(16, 16),  # 0 of 812
+    ("gemma2", "forward"): Findings(4, 8),  # 1 of 815
+    ("gemma2", "backward"): Findings(20, 24),  # 0 of 668
+    ("alibi", "backward"): Findings(20, 16),  # 1 of 725
 }
 # The mma.sync kernels take all 255 registers, and their backward pass a few more.
 SM80_ALLOWANCE = Findings(192, 192)
