@@ -83,11 +83,11 @@ void check(const char* what, bool is_mask, Plain plain, Traced traced) {
 #define CHECK(is_mask, ...)                                                                        \
   check(                                                                                           \
       #__VA_ARGS__, is_mask, [](double s, int64_t i, int64_t j) -> double { return __VA_ARGS__; }, \
-      [](Expression s, Expression i, Expression j) { return __VA_ARGS__; })
+      [](const Expression& s, const Expression& i, const Expression& j) { return __VA_ARGS__; })
 #define MASK(...) CHECK(true, __VA_ARGS__)
 #define SCORE(...) CHECK(false, __VA_ARGS__)
 
-// NOLINTBEGIN(bugprone-integer-division, performance-unnecessary-value-param)
+// NOLINTBEGIN(bugprone-integer-division)
 void check_operators() {
   MASK(j <= i && i - j < 4);
   MASK(j > i || j >= 10 || i == 0);
@@ -108,7 +108,7 @@ void check_operators() {
   SCORE(sin(j) + cos(i * j) + atan(j - i) + tanh(s * j) + erf(s * (j - 5)) + sigmoid(j - s) + detach(s * j));
   SCORE(floor(s * (j - 6)) + 0.5 * ceil(s * (i - j)) + 0.3 * trunc(s * (j - 6)) + 0.7 * rint(s * j));
 }
-// NOLINTEND(bugprone-integer-division, performance-unnecessary-value-param)
+// NOLINTEND(bugprone-integer-division)
 
 void check_lookups() {
   std::array<std::int32_t, kSeq> ids{0, 0, 0, 1, 1, 2, 2, 2, 2, 3, 4, 4};
