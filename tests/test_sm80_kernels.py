@@ -9,7 +9,7 @@ import torch
 
 import foveal
 from foveal import _cache, _core
-from support import Capturing, assert_same, check, run
+from support import Capturing, Inaccurate, assert_same, check, run
 
 
 @pytest.fixture
@@ -117,8 +117,17 @@ def test_precise_sums_of_a_narrow_head_over_many_keys(sm80):
     check(q, k, v, precise=True)
 
 
-# Larger scores would leave the largest error to one or two near ties, and so to chance.
-@pytest.mark.parametrize(("of_qk", "of_v"), [(1, 1), (3, 1e30), (1e-15, 1e-12), (1, 1e-28)])
+_KNOWN = pytest.mark.xfail(raises=Inaccurate, reason="docs/api.md, Accuracy")
+
+
+@pytest.mark.parametrize(
+    ("of_qk", "of_v"),
+    [
+        *((1, 1), (3, 1e30), (1e-15, 1e-12), (1, 1e-28)),
+        pytest.param(30, 1e30, marks=_KNOWN),
+        pytest.param(1e-15, 1e-25, marks=_KNOWN),
+    ],
+)
 def test_float32_of_any_magnitude(sm80, of_qk, of_v):
     q, k, v = sm80.qkv(1, 150, heads=1, dtype=torch.float32)
     check(q * of_qk, k * of_qk, v * of_v, scale=0.125)

@@ -53,7 +53,8 @@ class BackwardChoice {
     c.makes_dv = int{wanted.dv && !configs.separate_dv};
     c.dq_route = wanted.dq ? dq_route(c.tile_kv()) : sm90::kNoDq;
     while (c.tile_q > 16 && !fits<sm90::BackwardLayout>(c, variant_, device_)) c.tile_q -= 16;
-    c.team.take_turns = int{c.key_blocks == 1 && query_.seq_q > 1024 && c.makes_dv != 0};
+    c.team.take_turns =
+        int{c.key_blocks == 1 && query_.seq_q > 1024 && c.makes_dv != 0 && (wanted.dq || c.dim > 64)};
     c.early_stats = has_spare_registers(c) ? std::min(c.tile_q / 16, 4) : 0;
     if (!query_.deterministic && query_.seq_kv > 0) cut_lines(configs);
 
@@ -196,7 +197,7 @@ class BackwardChoice {
     // step.
     if (query_.bias_is_read_once && c.sums_dq() && c.cuts_lines == 0 && !query_.triangular &&
         !variant_.ragged && lines(c.tile_kv()) >= 5LL * device_.multiprocessors)
-      c.keeps_step = 12;
+      c.keeps_step = 30;
     // Zeros made a round early spare wide heads a wait, unless a stream of dS would push them out of L2.
     c.zeroes_ahead = int{c.dq_upkeep != sm90::kNoUpkeep && c.dim > 64 && variant_.streamed_gradient() < 0};
     apply_overrides(c);
