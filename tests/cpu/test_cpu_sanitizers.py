@@ -44,7 +44,9 @@ def programs(tmp_path_factory):
 
 
 def run_check(program, cases, instruction_set):
-    environment = os.environ | {"_FOVEAL_CPU_ISA": instruction_set}
+    # From GCC 13 on, that check moves locals to a stack of its own, which is not aligned for AVX-512.
+    options = "detect_stack_use_after_return=0"
+    environment = os.environ | {"_FOVEAL_CPU_ISA": instruction_set, "ASAN_OPTIONS": options}
     result = subprocess.run([program, str(cases)], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return {name: int(count) for name, count in re.findall(r"(\S+): ran (\d+) cases", result.stdout)}
