@@ -65,7 +65,7 @@ int64_t floor_modulo(int64_t x, int64_t y) { return x - floor_divide(x, y) * y; 
 using std::abs, std::clamp, std::max, std::min;
 
 using Plain = double (*)(double, int64_t, int64_t);
-using Traced = Expression (*)(Expression, Expression, Expression);
+using Traced = Expression (*)(const Expression&, const Expression&, const Expression&);
 
 void check(const char* what, bool is_mask, Plain plain, Traced traced) {
   foveal::Inputs inputs;
