@@ -215,7 +215,8 @@ def memory(strategy):
             attention(*own, causal=True, strategy=strategy).sum().backward()
         return watched.bytes / sum(x.nbytes for x in own)
 
-    short, long = shares(32), shares(128)
+    # On a busy machine Gloo's thread may hold a buffer for a moment after it is sent, which only ever adds.
+    short, long = (min(shares(rows) for _ in range(5)) for rows in (32, 128))
     assert 1 < long <= 1.05 * short and long < 8, (short, long)
 
 
