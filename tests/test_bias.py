@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+import foveal
 from support import FLOATS, check
 
 
@@ -85,3 +86,27 @@ def test_a_shared_gradient_is_summed_in_float32(backend):
     one = check(q[:1], k[:1], v[:1], bias=bias, out_gradient=gradient[:1])["bias"].float()
     many = check(q, k, v, bias=bias, out_gradient=gradient)["bias"].float()
     torch.testing.assert_close(many, 300 * one, rtol=2**-6, atol=1e-3)
+
+
+@pytest.mark.parametrize(("batch", "note"), [(1, "bias is copied"), (2, "a bias is read by element")])
+def test_rows_that_start_aligned_and_end_inside_16_bytes(backend, monkeypatch, batch, note):
+    """`cp.async` counts as reading a whole run, and the last one here would leave the allocation."""
+    backend.only_on("cuda", "emulator")
+    qkv = backend.qkv(2, 40, 75, heads=1)
+    bias = backend.randn(batch * 40 * 80 - 5).as_strided((batch, 1, 40, 75), (3200, 3200, 80, 1))
+
+    def notes(bias, keys):
+        found = foveal.explain(
+            qkv[0].requires_grad_(), qkv[1][:, :keys], qkv[2][:, :keys], bias=bias[..., :keys]
+        )
+        return [[each for each in part.notes if "bias" in each] for part in (found, found.backward)]
+
+    if foveal.explain(*qkv).family == "sm90":
+        assert notes(bias, 75) == [[], []]
+    monkeypatch.setenv("FOVEAL_KERNELS", "sm80")
+    if foveal.explain(*qkv).family != "sm80":
+        pytest.skip("this GPU is older than Ampere")
+    assert notes(bias, 72) == [[], []]
+    for (found,) in notes(bias, 75):
+        assert found.startswith(note) and "length is no multiple of 16 bytes" in found
+    check(*qkv, bias=bias)

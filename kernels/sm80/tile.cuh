@@ -49,7 +49,7 @@ struct Tile {
   FOVEAL_INLINE Tile from(int row, int column = 0) const { return {base + row * kPitch + column * kSize}; }
 
   // By the whole block: starts the copy of the matrix at `first`. What lies outside `rows` and `columns`
-  // is not read, and becomes zero.
+  // becomes zero. If `columns` ends inside a run of 16 bytes, all of that run must be readable.
   template <int Threads>
   FOVEAL_INLINE void load(const T* first, i64 row_stride, Range rows, int columns = Columns) const {
     constexpr int kRuns = round_up(Columns, 16) / kRun;

@@ -15,7 +15,7 @@ namespace {
 class Sm80Pass : TiledPass {
  public:
   Sm80Pass(Plan& plan, const Call& call, const DeviceFacts& device)
-      : TiledPass(plan, call, device, "sm80", 4),
+      : TiledPass(plan, call, device, "sm80", 4, /*streams_whole_runs=*/true),
         splits_(variant_.element == Scalar::kF32 && !call.allow_tf32) {
     // An LSE in one float would lose more than float32 may.
     variant_.exact_scores = variant_.exact_scores || splits_;

@@ -5,7 +5,7 @@
 namespace foveal::plan {
 
 TiledPass::TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, const char* family,
-                     int most_streamed_bytes)
+                     int most_streamed_bytes, bool streams_whole_runs)
     : plan_(plan), device_(device), given_(call), call_(call) {
   plan.family = family;
   plan.launches.reserve(4);
@@ -20,7 +20,7 @@ TiledPass::TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, co
   stage_input(problem_.v, v_size(), "v");
   variant_ = variant_of(call_);
   if (relative_bias_) variant_.bias[problem_.biases - 1].diagonal = true;
-  if (most_streamed_bytes > 0) choose_streamed_bias(most_streamed_bytes);
+  if (most_streamed_bytes > 0) choose_streamed_bias(most_streamed_bytes, streams_whole_runs);
 }
 
 bool TiledPass::needs_stand_in(const View& view, Matrix size, const char* name) {
@@ -49,7 +49,7 @@ void TiledPass::stage_result(View& view, Matrix size, const char* name) {
                        extents);
 }
 
-void TiledPass::choose_streamed_bias(int most_bytes) {
+void TiledPass::choose_streamed_bias(int most_bytes, bool whole_runs) {
   for (int n = 0; n < given_.problem.biases && problem_.seq_kv > 0; ++n) {
     View& bias = problem_.bias[n];
     if (bias.row_stride == 0 || bias.column_stride == 0) continue;
@@ -57,18 +57,24 @@ void TiledPass::choose_streamed_bias(int most_bytes) {
     // How it is read decides the tiles, which in a deterministic call must not depend on the batch.
     const bool shared =
         call_.deterministic || extents.matrices() < static_cast<i64>(problem_.batch) * problem_.heads;
-    const bool aligned = is_aligned(bias, extents);
+    const bool starts_well = is_aligned(bias, extents);
+    // The rest of a last run may lie past the caller's allocation. A copy's rows are padded.
+    const bool aligned = starts_well && (!whole_runs || i64{extents.columns} * size_of(bias.type) % 16 == 0);
+    const char* const ragged_end = "its rows' length is no multiple of 16 bytes";
     const bool fits = size_of(bias.type) <= most_bytes;
     if (variant_.streams_bias() || !fits || !(aligned || shared || bias.column_stride != 1)) {
       plan_.notes.push_back(std::string("a bias is read by element, which is slower: ") +
                             (variant_.streams_bias() ? "only one is streamed"
-                             : fits                  ? "its rows do not start at multiples of 16 bytes"
-                                                     : "its type is too wide to stream"));
+                             : !fits                 ? "its type is too wide to stream"
+                             : starts_well           ? ragged_end
+                                                     : "its rows do not start at multiples of 16 bytes"));
       continue;
     }
     if (!aligned) {
-      plan_.notes.emplace_back(
-          "bias is copied: its rows are not contiguous runs that start at multiples of 16 bytes");
+      plan_.notes.push_back(std::string("bias is copied: ") +
+                            (starts_well
+                                 ? ragged_end
+                                 : "its rows are not contiguous runs that start at multiples of 16 bytes"));
       const View copy = take_view(plan_, extents, bias.type, padded(extents.columns), false);
       add_copy(plan_, copy, bias, extents);
       bias = copy;

@@ -18,8 +18,10 @@ inline int padded(int columns) { return round_up(std::max(columns, 1), 8); }
 class TiledPass {
  public:
   // `most_streamed_bytes`: of an element of a bias that the kernels take through shared memory; 0 if none.
+  // `streams_whole_runs`: they may touch all 16 bytes of a run that a row ends in, where the copy engine
+  // clips.
   TiledPass(Plan& plan, const Call& call, const DeviceFacts& device, const char* family,
-            int most_streamed_bytes);
+            int most_streamed_bytes, bool streams_whole_runs = false);
   TiledPass(const TiledPass&) = delete;
   TiledPass& operator=(const TiledPass&) = delete;
 
@@ -77,7 +79,7 @@ class TiledPass {
 
  private:
   bool needs_stand_in(const View& view, Matrix size, const char* name);
-  void choose_streamed_bias(int most_bytes);
+  void choose_streamed_bias(int most_bytes, bool whole_runs);
   void route_to_sums(View& gradient, const Extents& extents);
   BiasGradient route_bias_gradient(View& gradient);
 
