@@ -118,23 +118,38 @@ struct Square {
     for (int n = 0; n < kSpan<Real> * kSpan<Real>; ++n) use(n / kSpan<Real>, n % kSpan<Real>);
   }
 
-  // Adds the outer products of kDepth pairs of lines. Each number that is loaded serves a whole row or
+  // Adds the outer products of `Count` pairs of lines. Each number that is loaded serves a whole row or
   // column of the square.
-  FOVEAL_INLINE void add_products(Lines<Real> left, Lines<Real> right) {
+  template <int Count = kDepth>
+  FOVEAL_INLINE void add_products(Lines<Real> left, Lines<Real> right, int first = 0) {
     FOVEAL_UNROLL
-    for (int line = 0; line < kDepth; ++line) {
-      const Run<Real> a = left.run(line, first_row());
-      const Run<Real> b = right.run(line, first_column());
+    for (int line = 0; line < Count; ++line) {
+      const Run<Real> a = left.run(first + line, first_row());
+      const Run<Real> b = right.run(first + line, first_column());
       each([&](int r, int c) FOVEAL_LAMBDA { at[r][c] = ::fma(a.at[r], b.at[c], at[r][c]); });
     }
+  }
+
+  // Kahan's step: adds `part`, and leaves in it what rounding took. An infinite sum has lost nothing.
+  FOVEAL_INLINE void absorb(Square& part) {
+    each([&](int r, int c) FOVEAL_LAMBDA {
+      const Real sum = at[r][c] + part.at[r][c];
+      part.at[r][c] = ::fabs(sum) < ptx::infinity() ? part.at[r][c] - (sum - at[r][c]) : 0;
+      at[r][c] = sum;
+    });
   }
 };
 
 // Sets line j of `result`, at i, to the dot product of rows `first_a` + i of `a` and `first_b` + j of `b`.
+//
+// The error of a large score goes into its weight whole. Inputs as precise as the sums would show it, so
+// their products are summed in short runs, whose sums are small and round finely.
 template <class T, class Real>
 FOVEAL_INLINE void multiply_rows(Lines<Real> result, const Matrix<T>& a, int first_a, const Matrix<T>& b,
                                  int first_b) {
+  constexpr int kRun = 8;
   Square<Real> sum;
+  Square<Real> part;
   FOVEAL_NO_UNROLL
   for (int depth = 0; depth < a.columns; depth += kDepth) {
     ptx::sync_block();
@@ -146,7 +161,15 @@ FOVEAL_INLINE void multiply_rows(Lines<Real> result, const Matrix<T>& a, int fir
       Lines<Real>::right().set(line, row, b.get(first_b + row, depth + line));
     }
     ptx::sync_block();
-    sum.add_products(Lines<Real>::left(), Lines<Real>::right());
+    if constexpr (kSame<T, float>) {
+      FOVEAL_NO_UNROLL
+      for (int line = 0; line < kDepth; line += kRun) {
+        part.template add_products<kRun>(Lines<Real>::left(), Lines<Real>::right(), line);
+        sum.absorb(part);
+      }
+    } else {
+      sum.add_products(Lines<Real>::left(), Lines<Real>::right());
+    }
   }
   if (a.columns == 0) ptx::sync_block();  // the last tile's `result` may still be in use
   sum.each([&](int r, int c)
