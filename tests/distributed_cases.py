@@ -152,8 +152,8 @@ def bfloat16(strategy):
     upstream = upstream_of(call)
 
     def formula(widen):
-        qkv, _, leaves = _prepared(call, None, widen)
-        return _results(*foveal.reference(*qkv, causal=True, return_lse=True), leaves, upstream)
+        qkv, rest, leaves = _prepared(call, None, widen)
+        return _results(*foveal.reference(*qkv, **rest, causal=True, return_lse=True), leaves, upstream)
 
     plain, exact = formula(False), formula(True)
     if strategy == "ring":
@@ -161,6 +161,10 @@ def bfloat16(strategy):
             attention(**call, precise=True)
     options = {"causal": True, "precise": strategy != "ring"}
     for name, x in on_ranks(call | options, strategy, upstream).items():
+        assert_accurate(name, x, plain[name], exact[name], torch.bfloat16)
+    call |= {"dropout": 0.7, "seed": 1}  # which by itself makes a call on one device precise
+    plain, exact = formula(False), formula(True)
+    for name, x in on_ranks(call | {"causal": True}, strategy, upstream).items():
         assert_accurate(name, x, plain[name], exact[name], torch.bfloat16)
 
 

@@ -165,7 +165,7 @@ class _Call:
         )
         self.offer("softcap", draw.choice([0.5, 3.0, 50.0]))
         self.offer("scale", draw.choice([1, 0.3, -1, 0]) * self.kind.dim**-0.5)
-        self.offer("dropout", draw.choice([0.01, 0.1, 0.1, 0.3, 0.5, 1.0]))
+        self.offer("dropout", draw.choice([0.01, 0.1, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99, 1.0]))
         for name in ("through_lse", "deterministic", "precise"):
             self.offer(name, True)
         self.arguments["seed"] = draw.getrandbits(64)

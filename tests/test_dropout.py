@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import emulator
 import foveal
-from support import Inaccurate, assert_same, check, run
+from support import FLOATS, Inaccurate, assert_same, check, run
 
 # Seeds are fixed, so a bound of five standard deviations fails only for a reason.
 SIGMAS = 5
@@ -129,10 +129,89 @@ def test_checkpointing_drops_the_same_positions(backend, reentrant):
     torch.testing.assert_close(recomputed, gradient(lambda f, v: f(v)))
 
 
-@pytest.mark.parametrize(
-    "seq_kv",
-    [pytest.param(1, marks=pytest.mark.xfail(raises=Inaccurate, reason="docs/api.md, Accuracy")), 2, 50],
-)
+@pytest.mark.parametrize("seq_kv", [1, 2, 50])
 def test_gradients_when_nearly_all_is_dropped(backend, seq_kv):
     for seed in range(4):
         check(*backend.qkv(2, 40, seq_kv), dropout=0.9, seed=seed)
+
+
+def with_one_key_ahead(backend, seq_q, seq_kv, dtype, lead, batch=1):
+    """A late key's score leads the first key's by `lead`, and the rest have no weight."""
+    q, k, v = backend.qkv(batch, seq_q, seq_kv, heads=1, dtype=dtype)
+    q *= 0.02
+    q[..., 0], k[..., 0] = 8, -20
+    k[:, 0, :, 0], k[:, -10, :, 0] = 0, lead
+    return q, k, v
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_gradients_vanish_where_one_key_has_all_the_weight(backend, request, dtype):
+    if dtype == torch.float32 and foveal.explain(*backend.qkv(dtype=dtype)).family in ("sm80", "sm90"):
+        request.applymarker(pytest.mark.xfail(raises=Inaccurate, reason="docs/api.md, Accuracy"))
+    for dropout in (0.6, 0.9, 0.99):
+        check(*backend.qkv(1, 300, 1, heads=1, dtype=dtype), dropout=dropout, seed=1)
+        if dtype != torch.float64:  # whose rule is relative to gradients that are all but 0
+            check(*with_one_key_ahead(backend, 300, 200, dtype, lead=30), dropout=dropout, seed=2)
+
+
+def test_much_dropout_does_not_magnify_the_rounding_of_a_weight(backend):
+    """The lead is so small that Hopper's kernel could go on without a new maximum."""
+    qkv = with_one_key_ahead(backend, 192, 200, torch.float16, 9.3, 132 if backend.name == "cuda" else 3)
+    for seed in range(2):
+        check(*qkv, dropout=0.97, seed=seed)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_much_dropout_with_what_else_goes_into_delta(backend, monkeypatch, dtype):
+    if dtype == torch.float32:
+        monkeypatch.setenv("FOVEAL_KERNELS", "simt")
+    check(
+        *backend.qkv(2, 70, 150, heads=4, kv_heads=2, dtype=dtype),
+        sinks=backend.randn(4, dtype=dtype) + 3,
+        mask=lambda b, h, i, j: (j < 64) | (i % 3 == 0),
+        q_lens=backend.ints([70, 33]),
+        kv_starts=backend.ints([0, 100]),
+        causal="bottom_right",
+        through_lse=True,
+        dropout=0.8,
+        seed=1,
+    )
+
+
+def test_only_much_dropout_keeps_the_outputs_residual(backend):
+    backend.only_on("cuda", "emulator")
+    q, k, v = backend.qkv()
+    if foveal.explain(q, k, v).family == "simt":
+        pytest.skip("these kernels' names do not tell")
+    for dropout, expected in ((0.1, False), (0.5, False), (0.51, True), (1.0, False)):
+        kernels = foveal.explain(q.requires_grad_(), k, v, dropout=dropout).kernels
+        assert any("precise" in name for name in kernels) == expected
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_call_follows_a_dropout_that_grows(backend, monkeypatch, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(foveal.attention, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    monkeypatch.setattr(foveal, "attention", compiled)
+    for dropout in (0.1, 0.9, 0.95):
+        check(*backend.qkv(2, 40, 1), dropout=dropout, seed=1)
+
+
+def test_pieces_take_much_dropout(backend):
+    q, k, v = backend.qkv(2, 40, 100)
+    arguments = {"dropout": 0.9, "seed": 1}
+
+    def in_halves(q, k, v, upstream, **_):
+        out, lse = foveal.attention(q, k, v, return_lse=True, **arguments)
+        dq, dk, dv = zip(
+            *(
+                foveal.attention_backward(
+                    upstream[0], q, k[:, n : n + 50], v[:, n : n + 50], out, lse, kv_offset=n, **arguments
+                )
+                for n in (0, 50)
+            ),
+            strict=True,
+        )
+        return {"q": dq[0] + dq[1], "k": torch.cat(dk, 1), "v": torch.cat(dv, 1)}
+
+    check(q, k, v, runner=in_halves, **arguments)

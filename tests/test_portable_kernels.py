@@ -56,6 +56,29 @@ def test_shared_gradients_repeat_across_slices(kernels):
     assert_same(check(*qkv, out_gradient=gradient, **arguments), run(*qkv, upstream=[gradient], **arguments))
 
 
+@pytest.mark.parametrize("dim", [64, 80, 128])
+def test_float32_scores_are_nearly_exact(kernels, dim):
+    """With one key the LSE is the score. One chain of FMAs would have 3 to 5 times one rounding's error."""
+    q, k, v = kernels.qkv(1, 500, 1, heads=1, dim=dim, dtype=torch.float32)
+    q += 0.4 * k  # as large as the scores that win a row
+    exact = (q.double() * k.double()).sum(-1).mT
+    lse = foveal.attention(q, k, v, scale=1.0, return_lse=True)[1]
+    assert (lse - exact).norm() < 1.7 * (exact.float() - exact).norm()
+
+
+def test_float32_scores_may_be_minus_infinity(kernels):
+    q, k, v = kernels.qkv(1, 20, heads=1, dtype=torch.float32)
+    q = q.abs() + 1
+    k[0, 3, 0, 0] = -torch.inf
+    k[0, 7, 0, ::8] = -5e37  # only their sum overflows
+    torch.testing.assert_close(foveal.attention(q, k, v), foveal.reference(q, k, v))
+
+
+@pytest.mark.parametrize("dropout", [0.6, 0.9, 0.99])
+def test_float32_gradients_vanish_with_one_key_and_much_dropout(kernels, dropout):
+    check(*kernels.qkv(1, 300, 1, heads=1, dtype=torch.float32), dropout=dropout, seed=1)
+
+
 def test_head_sizes_past_a_thousand(kernels):
     check(*kernels.qkv(1, 20, 70, heads=1, dim=1030, dim_v=1024))
 

@@ -85,6 +85,9 @@ struct Dropout {
   double rescale = 1;  // 1 / (1 - p), or 0 for p = 1
   u64 seed = 0;
   const u64* seed_pointer = nullptr;  // on the tensors' device; if present, it replaces `seed`
+
+  // The error that delta takes from a rounded output grows with `rescale`. Past this it may be all of dS.
+  FOVEAL_INLINE constexpr bool magnifies_rounding() const { return enabled && rescale > 2; }
 };
 
 struct Problem {

@@ -47,6 +47,65 @@ FOVEAL_INLINE void backward_delta(const Params& params) {
   }
 }
 
+// One query's weights, recomputed.
+template <class Real>
+struct RowWeights {
+  Real lse, lse_residual;
+
+  template <class T, class Functions>
+  FOVEAL_INLINE RowWeights(const Head<T, Functions>& head, int i)
+      : lse(head.statistic(head.problem.lse).get(i, 0)),
+        lse_residual(head.statistic(head.problem.lse_residual).get(i, 0)) {}
+
+  // The LSE may come from kernels that round scores otherwise; still no weight is above 1.
+  FOVEAL_INLINE Real of(Real score) const {
+    return score == -ptx::infinity() ? 0 : ::exp(lesser<Real>(score - lse - lse_residual, 0));
+  }
+};
+
+// dP after dropout, less delta. The product is rounded by itself, so that a delta can equal it exactly.
+template <class Real>
+FOVEAL_INLINE Real above_delta(Real dp, Real kept, Real delta) {
+  return ::fma(dp, kept, Real{0}) - delta;
+}
+
+// Where one key has all of a row's weight, dS should be 0, and is what rounding left between dP and delta.
+// Much dropout magnifies that. But the row's sum of dS is known in advance, so one more walk finds delta's
+// error. That takes the whole row: a call on some of the keys, whose P sums to less than 1, is left as it is.
+template <class T, class Functions>
+FOVEAL_INLINE void backward_settle_delta(const Params& params) {
+  using Real = RealOf<T>;
+  using Lanes = QueryLanes<Real>;
+  const Work work(params, kTile<Real>, false);
+  const Head<T, Functions> head(params, work.batch, work.head);
+  const Matrix<T> dout = head.query_input(params.gradients.out, params.problem.dim_v);
+  const int row = Lanes::query();
+  const int i = work.first + row;
+  const RowWeights<Real> weights(head, i);
+  const Real delta = i < head.sequence.q_len ? ptx::load(delta_of(head, i)) : 0;
+  DropoutRow<Real> dropout(params, work.batch, work.head, i);
+
+  Real mass = 0;
+  Real ds_sum = 0;
+  const Range keys = head.sequence.keys_of_any({work.first, work.first + kTile<Real>});
+  head.walk(keys, work.line, [&](int first_key) FOVEAL_LAMBDA {
+    multiply_rows(Lines<Real>::weights(), head.q(), work.first, head.k(), first_key);
+    multiply_rows(Lines<Real>::gradients(), dout, work.first, head.v(), first_key);
+    FOVEAL_NO_UNROLL
+    for (int key = Lanes::lane(); key < kTile<Real>; key += Lanes::kCount) {
+      const int j = first_key + key;
+      const Real weight = weights.of(head.score(Lines<Real>::weights().get(key, row), i, j).value);
+      if (weight == 0) continue;
+      mass += weight;
+      ds_sum += weight * above_delta(Lines<Real>::gradients().get(key, row), dropout.factor(j), delta);
+    }
+  });
+  const Real of_sink = weights.of(head.sink());
+  const bool is_whole = ::fabs(Lanes::sum(mass) + of_sink - 1) < 0x1p-19F;
+  const Real error = head.statistic(params.gradients.lse).get(i, 0) + delta * of_sink - Lanes::sum(ds_sum);
+  if (is_whole && Lanes::lane() == 0 && i < head.sequence.q_len) ptx::store(delta_of(head, i), delta - error);
+}
+
 // Stands for Functions::CapturedSums in all kernels but one, so that each score is counted once.
 struct NoSums {
   template <class... Arguments>
@@ -76,8 +135,7 @@ FOVEAL_INLINE void differentiate_tile(const Head<T, Functions>& head, int first_
   }
 
   const int i = first_query + Lanes::query();
-  const Real lse = head.statistic(problem.lse).get(i, 0);
-  const Real lse_residual = head.statistic(problem.lse_residual).get(i, 0);
+  const RowWeights<Real> row_weights(head, i);
   const Real delta = i < head.sequence.q_len ? ptx::load(delta_of(head, i)) : 0;
   DropoutRow<Real> dropout(head.params, head.batch, head.head, i);
   FOVEAL_NO_UNROLL
@@ -87,10 +145,9 @@ FOVEAL_INLINE void differentiate_tile(const Head<T, Functions>& head, int first_
     const int place = ForKeys ? key : Lanes::query();
     const Score<Real> score = head.score(weights.get(line, place), i, j);
     const bool hidden = score.value == -ptx::infinity();
-    // The LSE may come from kernels that round scores otherwise; still no weight is above 1.
-    const Real weight = hidden ? 0 : ::exp(lesser<Real>(score.value - lse - lse_residual, 0));
+    const Real weight = row_weights.of(score.value);
     const Real kept = dropout.factor(j);
-    const Real of_score = hidden ? 0 : weight * (gradients.get(line, place) * kept - delta);
+    const Real of_score = hidden ? 0 : weight * above_delta(gradients.get(line, place), kept, delta);
     const Real of_bias = head.before_score_mod(of_score, score, i, j, sums);
     weights.set(line, place, ForKeys ? weight * kept : of_bias);
     gradients.set(line, place, of_bias * ::fma(-score.capped, score.capped, Real{1}));

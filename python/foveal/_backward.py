@@ -50,7 +50,7 @@ def attention_backward(
     with torch.no_grad():
         options, tensors = gather(q, k, v, **arguments)
         check_are_tensors(options, tensors)
-        if options.precise and tensors[Q].itemsize == 2:
+        if arguments.get("precise") and tensors[Q].itemsize == 2:
             raise NotImplementedError(
                 "precise is True, but out is already rounded; differentiate foveal.attention instead."
             )

@@ -44,7 +44,6 @@ class Worker {
     for (member_number_ = members.begin; member_number_ < members.end; ++member_number_) {
       member_ = Member(problem_, member_number_);
       unit_ = unit_for(kernels_, member_);
-      scales_ = {problem_.scale, unit_ != nullptr};
       for (kv_head_ = heads.begin; kv_head_ < heads.end; ++kv_head_) run_head();
     }
   }
@@ -142,6 +141,29 @@ class Worker {
     read_queries(kernels_, scratch_.rows, member_, tile, problem_.out, problem_.dim_v);
     kernels_.row_dots(sums.deltas, slot.dout.rows, scratch_.rows, tile.columns(), problem_.dim_v);
     for (int column = 0; column < tile.columns(); ++column) sums.deltas[column] -= given.dlse[column];
+    if (kSame<Real, float> && problem_.dropout.magnifies_rounding() && plan_.wants_scores)
+      settle_deltas(slot);
+  }
+
+  // A walk of its own that finds each `delta_error` beforehand, and so keeps it from dK and the biases too.
+  void settle_deltas(Slot& slot) {
+    const QueryTile& tile = slot.columns->tile;
+    RowSums<Real>& sums = *slot.state.sums;
+    for (int from = tile.keys.begin; from < tile.keys.end;) {
+      const Range keys = intersection(tile_range(from / kTile), tile.keys);
+      scratch_.keys.share(variant_, member_, kv_head_, keys, {0, 0}, std::span(&slot, 1),
+                          [&](Slot& /*slot*/, const SeenKeys<Real>& seen) {
+                            const Band<Real> band(kernels_, member_.sequence, tile, seen.range);
+                            Real key_masses[kTile];
+                            make_ds(slot, seen, band, make_p(slot, seen, band, key_masses),
+                                    kept_of(slot, seen));
+                          });
+      from = keys.end;
+    }
+    for (int column = 0; column < tile.columns(); ++column)
+      sums.deltas[column] -= delta_error(slot, column, sink_mass_of(slot, column));
+    std::ranges::fill(sums.masses, 0);
+    std::ranges::fill(sums.score_sums, 0);
   }
 
   void load_queries(Slot& slot) const {
@@ -152,8 +174,35 @@ class Worker {
     slot.dout.spread(kernels_, unit_, tile.columns(), problem_.dim_v);
   }
 
-  void step(Slot& slot, const SeenKeys<Real>& seen) {
+  Upcoming upcoming(const Slot& slot, const SeenKeys<Real>& seen, const View& view) const {
+    return upcoming_scores(problem_, member_, view, slot.columns->tile, seen.range);
+  }
+  const KeyBits* kept_of(const Slot& slot, const SeenKeys<Real>& seen) {
+    return problem_.dropout.enabled ? &variant_.kept(*slot.columns, seen.range) : nullptr;
+  }
+
+  Tile<Real> make_p(Slot& slot, const SeenKeys<Real>& seen, const Band<Real>& band, Real* key_masses) {
     if (!std::exchange(slot.loaded, true)) load_queries(slot);
+    const Tile<Real> p{scratch_.scores, size(seen.range), slot.columns->tile.columns()};
+    multiply_into(p, band, seen.k, seen.packed.k, slot.q, problem_.dim, scales_.of_products,
+                  upcoming(slot, seen, problem_.bias[0]));
+    variant_.apply(member_, *slot.columns, seen.range, p, scratch_.kept);
+    kernels_.probabilities(p, slot.given->lse, slot.given->residual, slot.state.sums->masses, key_masses);
+    return p;
+  }
+
+  // dP is rounded with dropout's scale in it, so that a delta can equal it exactly.
+  Tile<Real> make_ds(const Slot& slot, const SeenKeys<Real>& seen, const Band<Real>& band, Tile<Real> p,
+                     const KeyBits* kept) {
+    const Tile<Real> ds{scratch_.gradients, p.keys, p.columns};
+    multiply_into(ds, band, seen.v, seen.packed.v, slot.dout, problem_.dim_v, rescale_,
+                  upcoming(slot, seen, plan_.bias(0).sums_of(number_)));
+    if (kept) kernels_.replace_unset(ds, *kept, 0);
+    kernels_.softmax_gradient(ds, p.data, slot.state.sums->deltas, slot.state.sums->score_sums);
+    return ds;
+  }
+
+  void step(Slot& slot, const SeenKeys<Real>& seen) {
     const Range keys = seen.range;
     const int dim = problem_.dim;
     const int dim_v = problem_.dim_v;
@@ -162,27 +211,13 @@ class Worker {
     const int columns = tile.columns();
     const Band<Real> band(kernels_, member_.sequence, tile, keys);
     RowSums<Real>& sums = *slot.state.sums;
-    const auto upcoming = [&](const View& view) {
-      return upcoming_scores(problem_, member_, view, tile, keys);
-    };
 
-    const Tile<Real> p{scratch_.scores, count, columns};
-    multiply_into(p, band, seen.k, seen.packed.k, slot.q, dim, scales_.of_products,
-                  upcoming(problem_.bias[0]));
-    variant_.apply(member_, *slot.columns, keys, p, scratch_.kept);
     Real key_masses[kTile];
-    kernels_.probabilities(p, slot.given->lse, slot.given->residual, sums.masses, key_masses);
+    const Tile<Real> p = make_p(slot, seen, band, key_masses);
     if (plan_.slopes()) kernels_.add_distances(p, slot.columns->facing, keys.begin, sums.distances);
-    const KeyBits* kept = problem_.dropout.enabled ? &variant_.kept(*slot.columns, keys) : nullptr;
-
-    Tile<Real> ds{scratch_.gradients, count, columns};
-    if (plan_.wants_scores) {
-      multiply_into(ds, band, seen.v, seen.packed.v, slot.dout, dim_v, 1,
-                    upcoming(plan_.bias(0).sums_of(number_)));
-      if (kept) kernels_.replace_unset(ds, *kept, 0);
-      kernels_.softmax_gradient(ds, p.data, rescale_, sums.deltas, sums.score_sums);
-      ds = through_variant(slot, keys, ds);
-    }
+    const KeyBits* kept = kept_of(slot, seen);
+    Tile<Real> ds{};
+    if (plan_.wants_scores) ds = through_variant(slot, keys, make_ds(slot, seen, band, p, kept));
     if (gradients_.v) {
       if (kept) kernels_.replace_unset(p, *kept, 0);
       Product dv(dv_.from(keys.begin), Update::kAdd, as_is(p.buffer()), slot.dout.rows, count, dim_v,
@@ -209,9 +244,10 @@ class Worker {
                      const BothWays<Real>& queries, int dim, Real scale, Upcoming upcoming) const {
     Product product(tile.buffer(), Update::kAssign, as_is(keys), queries.columns, tile.keys, tile.columns,
                     member_.narrow() ? 0 : dim);
-    if (unit_) product.packed(packed_keys, queries.packed_columns).scale = scale;
+    product.scale = scale;
+    if (unit_) product.packed(packed_keys, queries.packed_columns);
     band.multiply_into_tile(product.fetching(upcoming));
-    if (member_.narrow()) kernels_.dot_rows(tile, keys, queries.rows, dim, {});
+    if (member_.narrow()) kernels_.dot_rows(tile, keys, queries.rows, dim, scale, {});
   }
 
   // From the gradient of the softmax's input to that of scale * q . k, with all that branches off on the way.
@@ -241,6 +277,13 @@ class Worker {
     return result;
   }
 
+  Real sink_mass_of(const Slot& slot, int column) const {
+    if (!problem_.sinks) return 0;
+    const QueryTile& tile = slot.columns->tile;
+    const Real sink = read_number(kernels_, member_.at(problem_.sinks, tile.head + column / tile.count()));
+    return std::exp(sink - slot.given->lse[column] - slot.given->residual[column]);
+  }
+
   // Delta comes from a rounded O. Its error e adds -e * P to dS, and so -e * (P K) to dQ: far more than dQ
   // itself when K and V have a large mean. But the row's sum of dS is known in advance, so e can be found
   // afterwards. That takes the whole row: a call on some of the keys, whose P sums to less than 1, is left as
@@ -261,12 +304,10 @@ class Worker {
     Real total_mass = 0;
     for (int n = 0; n < tile.heads; ++n) {
       const int head = tile.head + n;
-      const Real sink = problem_.sinks ? read_number(kernels_, member_.at(problem_.sinks, head)) : 0;
       double sink_gradient = 0;
       double slope_gradient = 0;
       for (int column = n * tile.count(); column < (n + 1) * tile.count(); ++column) {
-        const Real sink_mass =
-            problem_.sinks ? std::exp(sink - slot.given->lse[column] - slot.given->residual[column]) : 0;
+        const Real sink_mass = sink_mass_of(slot, column);
         const Real error = delta_error(slot, column, sink_mass);
         const Real passed_on = error * gain(sums.function_gains[column], sums.function_sizes[column]);
         sink_gradient -= sink_mass * (sums.deltas[column] - error);
@@ -306,12 +347,12 @@ class Worker {
   const Kernels<Real>& kernels_;
   const int number_;
   const Real rescale_;
+  const Scales<Real> scales_{problem_, kernels_};
   BackwardScratch<Real> scratch_;
   Variant<Real> variant_;
 
   Member member_;
   const MatrixUnit<Real>* unit_ = nullptr;
-  Scales<Real> scales_;
   int member_number_ = 0, kv_head_ = 0;
   int phase_ = 0, query_chunk_ = 0, key_chunk_ = 0;
   Buffer<Real> dk_{}, dv_{};

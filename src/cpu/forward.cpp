@@ -127,7 +127,6 @@ class Worker {
   Range enter(i64 block) {
     const int number = schedule_.blocks.member_of(block);
     member_ = Member(problem_, number);
-    scales_ = {problem_.scale, unit_for(kernels_, member_) != nullptr};
     const int blocks = ceil_div(member_.tiles(), schedule_.block);
     const i64 within = block - schedule_.blocks.first_of(number);
     const int span = member_.span(schedule_.span);
@@ -226,7 +225,7 @@ class Worker {
     stream(problem_.k, problem_.dim, keys, end, scratch_.keys.k, each,
            [&](Buffer<Real> k, int key, int count, int column, Upcoming later) {
              kernels_.dot_rows({scores.buffer().row(key) + column, count, each}, k, slot.q.from(column),
-                               problem_.dim, later);
+                               problem_.dim, scales_.of_products, later);
            });
     Real factors[kTile];
     to_weights(slot, keys, scores, factors);
@@ -308,7 +307,7 @@ class Worker {
   Scratch<Real> scratch_;
   Variant<Real> variant_;
   Member member_;
-  Scales<Real> scales_;
+  const Scales<Real> scales_{problem_, kernels_};
   int kv_head_ = 0, kv_heads_ = 1;
   UnitInUse<Real> unit_in_use_;
 };

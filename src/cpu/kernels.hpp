@@ -111,10 +111,10 @@ struct Product {
   Update update;
   const Real* factors = nullptr;  // for kRescaleAndAdd: one for each column of c
   std::array<Upcoming, 2> upcoming{};
+  Real scale = 1;  // for kAssign: of c, at the end
 
   // Only on the matrix unit.
   Packed packed_a{}, packed_b{};
-  Real scale = 1;                   // of c, at the end
   Real* rounding_errors = nullptr;  // is added to: what packing added to each column of b
 };
 
@@ -153,8 +153,8 @@ struct Kernels {
   const MatrixUnit<Real>* unit = nullptr;  // only for bfloat16 inputs
 
   void (*multiply)(const Product<Real>& product);
-  // scores[key][column] = k[key] . q[column], for too few columns to fill a vector.
-  void (*dot_rows)(Tile<Real> scores, Buffer<Real> k, Buffer<Real> q, int dim, Upcoming upcoming);
+  // scores[key][column] = scale * (k[key] . q[column]), for too few columns to fill a vector.
+  void (*dot_rows)(Tile<Real> scores, Buffer<Real> k, Buffer<Real> q, int dim, Real scale, Upcoming upcoming);
 
   // to = scale * from, with zeros up to a whole vector.
   void (*read)(Buffer<Real> to, const Matrix& from, int rows, int columns, Real scale);
@@ -179,9 +179,8 @@ struct Kernels {
   // scores = exp(scores - lse - residual). Adds to `masses`, and sets key_masses[key].
   void (*probabilities)(Tile<Real> scores, const Real* lse, const Real* residual, Real* masses,
                         Real* key_masses);
-  // gradients = probabilities * (rescale * gradients - deltas). Adds to `sums`.
-  void (*softmax_gradient)(Tile<Real> gradients, const Real* probabilities, Real rescale, const Real* deltas,
-                           Real* sums);
+  // gradients = probabilities * (gradients - deltas). Adds to `sums`.
+  void (*softmax_gradient)(Tile<Real> gradients, const Real* probabilities, const Real* deltas, Real* sums);
   void (*multiply_elements)(Tile<Real> tile, const Real* factors);
   // Adds |before| to `sizes`, and after * sign(before) to `gains`. Their ratio is a mean of after / before.
   void (*add_gains)(Tile<Real> before, const Real* after, Real* sizes, Real* gains);

@@ -14,14 +14,15 @@ const MatrixUnit<Real>* unit_for(const Kernels<Real>& kernels, const Member& mem
   return member.narrow() ? nullptr : kernels.unit;
 }
 
-// Where the call's scale is applied. Q cannot take it if it would then be rounded to bfloat16 again.
+// Where the call's scale is applied. Q takes it more cheaply, but is rounded by it: to bfloat16 for a matrix
+// unit, and for float32 inputs by enough to show in large scores.
 template <class Real>
 struct Scales {
-  Scales() = default;
-  Scales(double scale, bool on_unit) {
+  Scales(const Problem& problem, const Kernels<Real>& kernels) {
     int exponent = 0;
-    const bool is_power_of_two = std::abs(std::frexp(scale, &exponent)) == 0.5;
-    (on_unit && !is_power_of_two ? of_products : of_queries) = static_cast<Real>(scale);
+    const bool is_power_of_two = std::abs(std::frexp(problem.scale, &exponent)) == 0.5;
+    const bool shows = kernels.unit != nullptr || problem.q.type == Scalar::kF32;
+    (shows && !is_power_of_two ? of_products : of_queries) = static_cast<Real>(problem.scale);
   }
 
   Real of_queries = 1, of_products = 1;

@@ -110,10 +110,11 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   c.tile_kv = fitted_tile(query.seq_kv, most_keys(row, query, variant) / step * step, step);
   c.q_stages = c.bias_stages = 1;
   c.stages_out = 0;
-  // ALiBi's maxima grow with every tile.
-  c.guesses =
-      int{query.seq_kv > c.tile_kv && !variant.alibi && !is_crowded(query, variant) && row.dim <= 192 &&
-          !(variant.dropout && row.consumers < 3) && (held_biases(variant) == 0 || narrow_bias)};
+  // ALiBi's maxima grow with every tile. A guess also leaves the largest weight other than 1, and so rounded,
+  // which dropout would magnify in a precise call's delta.
+  c.guesses = int{query.seq_kv > c.tile_kv && !variant.alibi && !is_crowded(query, variant) &&
+                  row.dim <= 192 && !(variant.dropout && (row.consumers < 3 || variant.out_residual)) &&
+                  (held_biases(variant) == 0 || narrow_bias)};
   // Where consumers' lines differ in length, or are short, a rotation only makes them wait.
   const bool uneven = query.triangular && !narrow_bias && query.seq_kv <= 2048 && row.consumers > 2;
   c.team.take_turns = int{!uneven && query.seq_kv > c.tile_kv};

@@ -51,6 +51,13 @@ template <class Real, int Rows, int Vectors>
       for (int row = 0; row < Rows; ++row)
         sums[row][n] = fma(load(c + row * c_pitch + column), factor, sums[row][n]);
     }
+  } else if (product.scale != 1) {
+    const Vector<Real> factor = splat(product.scale);
+    FOVEAL_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      FOVEAL_UNROLL
+      for (int n = 0; n < Vectors; ++n) sums[row][n] *= factor;
+    }
   }
   FOVEAL_UNROLL
   for (int row = 0; row < Rows; ++row) {
@@ -111,9 +118,9 @@ void multiply(const Product<Real>& product) {
   if (column < end) multiply_panel<Real, 1>(product, column, prefetcher);
 }
 
-// sums[key * kPitch + column] = k[key] . q[column]
+// sums[key * kPitch + column] = scale * (k[key] . q[column])
 template <class Real, int Keys, int Columns>
-FOVEAL_SIMD void dot_block(Real* sums, Buffer<Real> k, Buffer<Real> q, int dim) {
+FOVEAL_SIMD void dot_block(Real* sums, Buffer<Real> k, Buffer<Real> q, int dim, Real scale) {
   Vector<Real> lanes[Keys][Columns] = {};
   for (int at = 0; at < dim; at += kLanes<Real>) {
     FOVEAL_UNROLL
@@ -126,28 +133,32 @@ FOVEAL_SIMD void dot_block(Real* sums, Buffer<Real> k, Buffer<Real> q, int dim) 
   FOVEAL_UNROLL
   for (int key = 0; key < Keys; ++key) {
     FOVEAL_UNROLL
-    for (int n = 0; n < Columns; ++n) sums[key * kPitch + n] = sum_of_lanes<Real>(lanes[key][n]);
+    for (int n = 0; n < Columns; ++n) sums[key * kPitch + n] = scale * sum_of_lanes<Real>(lanes[key][n]);
   }
 }
 
 template <class Real>
 void row_dots(Real* dots, Buffer<Real> a, Buffer<Real> b, int rows, int columns) {
-  for (int row = 0; row < rows; ++row) dot_block<Real, 1, 1>(dots + row, a.from(row), b.from(row), columns);
+  for (int row = 0; row < rows; ++row)
+    dot_block<Real, 1, 1>(dots + row, a.from(row), b.from(row), columns, 1);
 }
 
 template <class Real>
-void dot_rows(Tile<Real> scores, Buffer<Real> k, Buffer<Real> q, int dim, Upcoming upcoming) {
+void dot_rows(Tile<Real> scores, Buffer<Real> k, Buffer<Real> q, int dim, Real scale, Upcoming upcoming) {
   int key = 0;
   for (; key + 4 <= scores.keys; key += 4) {
     prefetch(upcoming, 4);
     Real* sums = scores.data + key * kPitch;
     int column = 0;
     for (; column + 2 <= scores.columns; column += 2)
-      dot_block<Real, 4, 2>(sums + column, k.from(key), q.from(column), dim);
-    if (column < scores.columns) dot_block<Real, 4, 1>(sums + column, k.from(key), q.from(column), dim);
+      dot_block<Real, 4, 2>(sums + column, k.from(key), q.from(column), dim, scale);
+    if (column < scores.columns)
+      dot_block<Real, 4, 1>(sums + column, k.from(key), q.from(column), dim, scale);
   }
-  for (; key < scores.keys; ++key)
-    row_dots(scores.data + key * kPitch, {k.row(key), 0}, q, scores.columns, dim);
+  for (; key < scores.keys; ++key) {
+    for (int column = 0; column < scores.columns; ++column)
+      dot_block<Real, 1, 1>(scores.data + key * kPitch + column, k.from(key), q.from(column), dim, scale);
+  }
 }
 
 }  // namespace foveal::cpu::FOVEAL_ISA

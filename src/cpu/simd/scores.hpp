@@ -128,14 +128,12 @@ void probabilities(Tile<Real> scores, const Real* lse, const Real* residual, Rea
 }
 
 template <class Real>
-void softmax_gradient(Tile<Real> gradients, const Real* probabilities, Real rescale, const Real* deltas,
-                      Real* sums) {
-  const Vector<Real> factor = splat(rescale);
+void softmax_gradient(Tile<Real> gradients, const Real* probabilities, const Real* deltas, Real* sums) {
   for (int key = 0; key < gradients.keys; ++key) {
     for (int column = 0; column < gradients.columns; column += kLanes<Real>) {
       const int at = key * kPitch + column;
       const Vector<Real> gradient =
-          load(probabilities + at) * fma(load(gradients.data + at), factor, -load(deltas + column));
+          load(probabilities + at) * (load(gradients.data + at) - load(deltas + column));
       store(gradients.data + at, gradient);
       store(sums + column, load(sums + column) + gradient);
     }
