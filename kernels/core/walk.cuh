@@ -71,4 +71,13 @@ struct Walk<true> {
   }
 };
 
+// The key tiles that some of `queries` see. If all are hidden it has one, which gives the rows their zeros.
+template <bool Mapped>
+FOVEAL_INLINE Walk<Mapped> walk_of_queries(const Sequence& sequence, Range queries, int tile_kv,
+                                           const TileBits* line) {
+  auto walk = Walk<Mapped>::over(sequence.keys_of_any(queries), tile_kv, line);
+  if (walk.done()) walk = walk.single();
+  return walk;
+}
+
 }  // namespace foveal

@@ -95,9 +95,8 @@ struct ForwardBlock {
     const int query = item.tile * kTileQ;
     if (query >= sequence.q_rows) return;
     const BatchIndex batch = batch_index<V>(problem, item.batch);
-    auto walk = Walk<V.mapped>::over(sequence.keys_of_any({query, query + kTileQ}), kTileKv,
-                                     common.tile_map.line(batch, item.head, item.line));
-    if (walk.done()) walk = walk.single();  // all hidden, and gives the zeros that the rows need
+    auto walk = walk_of_queries<V.mapped>(sequence, {query, query + kTileQ}, kTileKv,
+                                          common.tile_map.line(batch, item.head, item.line));
     const Words2 stream = V.dropout ? stream_of(problem, item.batch, item.head) : Words2{};
     const ptx::Coordinates at = coordinates(common.bias_steps, batch, item.head, query);
     const bool renews_bias =

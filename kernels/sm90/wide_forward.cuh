@@ -105,9 +105,8 @@ struct WideForwardBlock {
     const int query = item.tile * kGroupRows;
     if (query >= sequence.q_rows) return;
     const BatchIndex batch = batch_index<V>(problem, item.batch);
-    auto walk = Walk<V.mapped>::over(sequence.keys_of_any({query, query + kGroupRows}), kTileKv,
-                                     common.tile_map.line(batch, item.head, item.line));
-    if (walk.done()) walk = walk.single();  // all hidden, and gives the zeros that the rows need
+    auto walk = walk_of_queries<V.mapped>(sequence, {query, query + kGroupRows}, kTileKv,
+                                          common.tile_map.line(batch, item.head, item.line));
     const Words2 stream = V.dropout ? stream_of(problem, item.batch, item.head) : Words2{};
     works.publish({walk, query, item.batch, item.head, true, stream, sequence});
 

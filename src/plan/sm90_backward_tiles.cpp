@@ -71,13 +71,13 @@ class BackwardChoice {
 
   // The queries whose scores fit in a consumer's registers beside that many columns of dK and dV.
   int most_queries(int columns) const {
-    const int budget = needs_registers(query_, variant_) ? 176 : 192;  // of 232 or 240
+    const int budget = is_heavy_beyond_key_bias(query_, variant_) ? 176 : 192;  // of 232 or 240
     const int score_copies = 2 + int{variant_.softcap} + int{query_.has_score_function};
     return (2 * budget - columns) / score_copies / 16 * 16;
   }
 
   // Dropout and atomics for a bias's gradient together leave few registers.
-  bool is_crowded() const {
+  bool has_dropout_and_atomics() const {
     return variant_.dropout &&
            std::any_of(variant_.bias, variant_.bias + kMaxBiases,
                        [](const BiasKind& bias) { return bias.gradient == BiasGradient::kSummedPairs; });
@@ -85,7 +85,7 @@ class BackwardChoice {
 
   bool has_spare_registers(const BackwardConfig& c) const {
     const int columns = c.key_blocks * (c.dim + c.dim_v);
-    return (!variant_.exact_scores || (is_crowded() && columns <= 128)) && !variant_.mapped &&
+    return (!variant_.exact_scores || (has_dropout_and_atomics() && columns <= 128)) && !variant_.mapped &&
            (c.tile_q <= 64 || !variant_.dropout) && c.team.consumers < 3;
   }
 
@@ -121,8 +121,8 @@ class BackwardChoice {
     if (!variant_.dropout && row.consumers < 3) c.team.producer_registers = 24;
     c.key_blocks = row.key_blocks;
     columns *= row.key_blocks;
-    const bool may_be_tall = row.consumers == 2 && row.key_blocks == 1 && query_.dim <= 64 && !is_crowded() &&
-                             variant_.bias_words() == 1;
+    const bool may_be_tall = row.consumers == 2 && row.key_blocks == 1 && query_.dim <= 64 &&
+                             !has_dropout_and_atomics() && variant_.bias_words() == 1;
     c.tile_q = may_be_tall && most_queries(columns) >= 128 ? 128 : std::clamp(most_queries(columns), 16, 64);
     if (row.consumers == 3) c.tile_q = 64;
     if (dv_apart && !makes_dq && !variant_.exact_scores && most_queries(columns) >= 96) c.tile_q = 96;
@@ -241,7 +241,8 @@ sm90::BiasSumConfig bias_sum_config(const TileQuery& query, int stat_tile, const
   sm90::BiasSumConfig c{team_of(query.seq_q <= kGroupRows && query.dim + query.dim_v <= 128 ? 1 : 2),
                         query.dim, query.dim_v};
   const bool roomy = c.team.consumers == 2 && query.dim + query.dim_v <= 128 &&
-                     !needs_registers(query, variant) && !variant.mapped && variant.bias_words() == 1;
+                     !is_heavy_beyond_key_bias(query, variant) && !variant.mapped &&
+                     variant.bias_words() == 1;
   c.tile_kv = fitted_tile(query.seq_kv, roomy ? 128 : 64, 32);
   c.stat_tile = stat_tile;
   if (!fits<sm90::BiasSumLayout>(c, variant, device)) c.tile_kv = 32;

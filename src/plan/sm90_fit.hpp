@@ -64,7 +64,7 @@ void spend_shared_memory(Config& config, const Variant& variant, const DeviceFac
 }
 
 // As is_heavy, but a bias for each key is light: it is staged, or is two values for each lane.
-inline bool needs_registers(const TileQuery& query, const Variant& variant) {
+inline bool is_heavy_beyond_key_bias(const TileQuery& query, const Variant& variant) {
   int light = int{variant.streams_bias()};
   light += int{std::any_of(variant.bias, variant.bias + variant.biases,
                            [](const BiasKind& bias) { return !bias.by_query; })};

@@ -16,7 +16,8 @@ class ForwardPass : Sm90Pass {
     stage_outputs();
     variant_ = with_staged_bias(variant_);
     TileQuery query = tile_query();
-    query.bias_sharers = std::max(sharing_sequences(), sharing_heads());
+    const Runs runs = runs_of_sharers();
+    query.bias_sharers = std::max(runs.heads, runs.sequences);
     const sm90::ForwardConfig config = forward_config(query, variant_, device_);
     plan_.tile_q = config.tile_q();
     plan_.tile_kv = config.tile_kv;
@@ -50,20 +51,21 @@ class ForwardPass : Sm90Pass {
   }
 
  private:
-  // Along the batch axis that advances first.
-  int sharing_sequences() const {
-    if (!variant_.streams_bias() || problem_.packed()) return 1;
-    return problem_.bias[variant_.streamed_bias].batch_stride[0] == 0 ? problem_.batch_shape.size[0].value
-                                                                      : 1;
-  }
-  int sharing_heads() const {
-    if (!variant_.streams_bias() || problem_.packed()) return 1;
-    return problem_.bias[variant_.streamed_bias].head_stride == 0 ? problem_.heads : 1;
+  // How many units in a row share the streamed bias, if the schedule advances along heads first, or along the
+  // innermost batch axis. `sharing_of` counts all sharers, in a row or not.
+  struct Runs {
+    int heads = 1, sequences = 1;
+  };
+  Runs runs_of_sharers() const {
+    if (!variant_.streams_bias() || problem_.packed()) return {};
+    const View& bias = problem_.bias[variant_.streamed_bias];
+    return {bias.head_stride == 0 ? problem_.heads : 1,
+            bias.batch_stride[0] == 0 ? problem_.batch_shape.size[0].value : 1};
   }
 
   Schedule sharers_first(const sm90::ForwardConfig& config) const {
     Schedule schedule = even_schedule(problem_, {problem_.heads, problem_.seq_q, config.tile_q(), 0});
-    schedule.batch_first = sharing_heads() == 1;
+    schedule.batch_first = runs_of_sharers().heads == 1;
     schedule.inner = Divisor::of(schedule.batch_first ? problem_.batch : problem_.heads);
     return schedule;
   }

@@ -30,7 +30,7 @@ constexpr ForwardRow kForwardTable[] = {
 };
 
 // Whether scores need more registers or loads than a bias for each key, or for each diagonal, would take.
-bool is_crowded(const TileQuery& query, const Variant& variant) {
+bool has_costly_score_hooks(const TileQuery& query, const Variant& variant) {
   for (int n = 0; n < variant.biases; ++n) {
     if (n != variant.streamed_bias && variant.bias[n].by_query && !variant.bias[n].diagonal) return true;
   }
@@ -42,7 +42,7 @@ int held_biases(const Variant& variant) { return variant.biases - int{variant.st
 
 int most_consumers(const TileQuery& query, const Variant& variant) {
   const int widest = std::max(query.dim, query.dim_v);
-  if (is_crowded(query, variant) || (variant.biases > 0 && widest > 64)) return 2;
+  if (has_costly_score_hooks(query, variant) || (variant.biases > 0 && widest > 64)) return 2;
   // A third takes shared memory from the bias's stages, which pays only if the bias comes from L2.
   const bool waits_on_softmax = query.bias_sharers > 1 && !query.deterministic && !variant.dropout;
   if (variant.streams_bias() && widest > 32 && !waits_on_softmax) return 2;
@@ -112,7 +112,7 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   c.stages_out = 0;
   // ALiBi's maxima grow with every tile. A guess also leaves the largest weight other than 1, and so rounded,
   // which dropout would magnify in a precise call's delta.
-  c.guesses = int{query.seq_kv > c.tile_kv && !variant.alibi && !is_crowded(query, variant) &&
+  c.guesses = int{query.seq_kv > c.tile_kv && !variant.alibi && !has_costly_score_hooks(query, variant) &&
                   row.dim <= 192 && !(variant.dropout && (row.consumers < 3 || variant.out_residual)) &&
                   (held_biases(variant) == 0 || narrow_bias)};
   // Where consumers' lines differ in length, or are short, a rotation only makes them wait.
