@@ -28,7 +28,10 @@ class RandomCase {
     make_tensors(packed);
     problem.scale = pick({0.125, 0.125, -0.1, 0.0});
     if (one_in(4)) problem.softcap = pick({1.5, 30.0});
-    if (one_in(3)) problem.dropout = {true, 45875, 1 / 0.7, random_()};
+    if (one_in(3)) {
+      const u64 seed = random_();
+      problem.dropout = seed % 3 == 0 ? Dropout{true, 16384, 4, seed} : Dropout{true, 45875, 1 / 0.7, seed};
+    }
     if (one_in(2)) problem.offsets = {below(5), below(5), below(200), below(200)};
     choose_functions();
     threads = pick({1, 2, 3, 5, 16});
