@@ -124,7 +124,7 @@ FOVEAL_INLINE void prepare_queries(const QueryPassParams& params, ClearSums clea
   const float residual = read(problem.lse_residual, 0);
   const float dlse = read(params.gradients.lse, 0);
   multiply_rows<DimV>(params, tile);
-  clear_sums(tile.number);
+  clear_sums(tile);
   ptx::sync_block();
 
   const bool weighted = thread < tile.valid_rows && lse != -ptx::infinity();

@@ -92,6 +92,13 @@ FOVEAL_INLINE u32 pack(float low, float high) {
   return word;
 }
 
+// As pack<bf16>, but an infinity, given or from rounding, becomes the largest number (sm_80).
+FOVEAL_INLINE u32 pack_finite_bf16(float low, float high) {
+  u32 word;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 template <class T>
 FOVEAL_INLINE Floats2 unpack(u32 word) {
   if constexpr (kSame<T, f16>) {

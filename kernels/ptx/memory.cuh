@@ -55,6 +55,15 @@ FOVEAL_INLINE T load_if(bool wanted, const T* pointer) {
 #undef FOVEAL_LOAD_IF
 }
 
+// The same for 16 bytes that are read once. It is issued where it stands, however late its use (sm_70).
+FOVEAL_INLINE Floats4 load_run_if(bool wanted, const Floats4* pointer) {
+  Floats4 v{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.f32 {%0, %1, %2, %3}, [%4];}"
+               : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+               : "l"(pointer), "r"(int{wanted}));
+  return v;
+}
+
 // Reads L2, for data that another block wrote during this kernel.
 FOVEAL_INLINE Floats4 load_coherent(const Floats4* pointer) {
   Floats4 v;

@@ -55,9 +55,9 @@ struct DqSums {
 
 template <BackwardConfig C, Variant V>
 FOVEAL_INLINE void prepare_backward(const QueryPassParams& params) {
-  prepare_queries<C.tile_q, C.dim_v, V>(params, [&](i64 tile) FOVEAL_LAMBDA {
+  prepare_queries<C.tile_q, C.dim_v, V>(params, [&](const auto& tile) FOVEAL_LAMBDA {
     if constexpr (C.sums_dq()) {
-      auto* const sums = reinterpret_cast<Floats4*>(DqSums<C>(params.tiles, tile).tile);
+      auto* const sums = reinterpret_cast<Floats4*>(DqSums<C>(params.tiles, tile.number).tile);
       for (int n = ptx::thread_index(); n < C.dq_tile_floats() / 4; n += kQueryPassThreads)
         ptx::store(sums + n, Floats4{});
     }

@@ -8,9 +8,9 @@ namespace foveal::sm90 {
 
 template <BackwardConfig C, Variant V>
 FOVEAL_INLINE void prepare_backward(const QueryPassParams& params) {
-  prepare_queries<C.tile_q, C.dim_v, V>(params, [&](i64 tile) FOVEAL_LAMBDA {
+  prepare_queries<C.tile_q, C.dim_v, V>(params, [&](const auto& tile) FOVEAL_LAMBDA {
     if (C.sums_dq() && params.finished == nullptr) {
-      auto* const sums = reinterpret_cast<Floats4*>(params.tiles.dq_sums + tile * C.dq_tile_floats());
+      auto* const sums = reinterpret_cast<Floats4*>(params.tiles.dq_sums + tile.number * C.dq_tile_floats());
       for (int n = ptx::thread_index(); n < C.dq_tile_floats() / 4; n += kQueryPassThreads) {
         const int part = n / (4 * C.dq_width());
         if (DqPiece<C, ElementOf<V.element>>::holds_columns(part / 4, part % 4))

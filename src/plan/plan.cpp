@@ -11,6 +11,7 @@
 #include "plan/sm90.hpp"
 #include "plan/source.hpp"
 #include "plan/variant.hpp"
+#include "sm90/split_params.hpp"
 
 namespace foveal::plan {
 namespace {
@@ -43,8 +44,11 @@ bool sm90_takes(const Call& call, const DeviceFacts& device) {
   if (is_wide(problem) && call.deterministic && call.gradients != nullptr &&
       reason_sums_vary(call, false) != nullptr)
     return false;
-  return device.capability == 90 && size_of(problem.q.type) == 2 &&
-         std::max(problem.dim, problem.dim_v) <= kSm90MaxDim;
+  if (device.capability != 90) return false;
+  const int widest = std::max(problem.dim, problem.dim_v);
+  // Both passes take the same family, so that they round each score alike.
+  if (is_split(problem)) return widest <= sm90::kSplitMaxDim && !call.allow_tf32 && !call.deterministic;
+  return size_of(problem.q.type) == 2 && widest <= kSm90MaxDim;
 }
 
 Plan plan_attention(const Call& call, const DeviceFacts& device, void* workspace) {
@@ -61,7 +65,9 @@ Plan plan_attention(const Call& call, const DeviceFacts& device, void* workspace
     Plan plan{Workspace(workspace)};
     if (on_sm90) {
       const bool wide = is_wide(call.problem);
-      if (call.gradients != nullptr) {
+      if (is_split(call.problem)) {
+        plan_sm90_split(plan, call, device);
+      } else if (call.gradients != nullptr) {
         (wide ? plan_sm90_wide_backward : plan_sm90_backward)(plan, call, device);
       } else {
         (wide ? plan_sm90_wide_forward : plan_sm90_forward)(plan, call, device);

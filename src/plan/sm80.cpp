@@ -45,11 +45,6 @@ class Sm80Pass : TiledPass {
       summed_apart.push_back(n);
       return true;
     });
-    for (BiasKind& bias : variant_.bias) {
-      // Stores of float32 from registers fill their sectors as they are.
-      if (bias.gradient == BiasGradient::kStreamed && variant_.element == Scalar::kF32)
-        bias.gradient = BiasGradient::kStored;
-    }
     const auto config = sm80_backward_config(query(), wanted, call_.deterministic);
     if (!config) return false;
     const bool dq_apart = wanted.dq && config->dq_exit == sm80::kNoDq;

@@ -98,11 +98,15 @@ Variant Sm90Pass::with_staged_bias(Variant variant) const {
 Schedule Sm90Pass::query_line_schedule(const sm90::ForwardConfig& config, int* counter) {
   const i64 kv_bytes = 2LL * problem_.seq_kv * (problem_.dim + problem_.dim_v);
   const Lines lines{problem_.heads, problem_.seq_q, config.tile_q(), kv_bytes / problem_.group.value};
+  return persistent_schedule(lines, config.team, true, counter);
+}
+
+Schedule Sm90Pass::persistent_schedule(const Lines& lines, const sm90::Team& team, bool of_queries, int* counter) {
   const Schedule even = even_schedule(problem_, lines);
   const bool uneven =
       skips_tiles(problem_, variant_) && (even.lines > 1 || variant_.ragged || variant_.mapped);
-  if (!uneven || even.items <= device_.multiprocessors * config.team.blocks_per_sm) return even;
-  Schedule balanced = balanced_schedule(problem_, lines, device_, true);
+  if (!uneven || even.items <= device_.multiprocessors * team.blocks_per_sm) return even;
+  Schedule balanced = balanced_schedule(problem_, lines, device_, of_queries);
   balanced.counter = counter != nullptr ? counter : plan_.workspace.take<int>(1);
   if (counter == nullptr) plan_.clears.push_back({balanced.counter, sizeof(int)});
   return balanced;

@@ -3,6 +3,7 @@
 
 #include "plan/sm90_tiles.hpp"
 #include "plan/tiled_pass.hpp"
+#include "plan/variant.hpp"
 #include "sm90/params.hpp"
 
 namespace foveal::plan {
@@ -11,9 +12,12 @@ constexpr int kSm90MaxDim = 1024;
 
 // Such heads have plans of their own, and leave no shared memory for a bias.
 inline bool is_wide(const Problem& problem) { return std::max(problem.dim, problem.dim_v) > 256; }
+// So has float32, which is split into 16-bit pieces.
+inline bool is_split(const Problem& problem) { return problem.q.type == Scalar::kF32; }
 
 void plan_sm90_forward(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_backward(Plan& plan, const Call& call, const DeviceFacts& device);
+void plan_sm90_split(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_wide_forward(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_wide_backward(Plan& plan, const Call& call, const DeviceFacts& device);
 
@@ -21,7 +25,7 @@ void plan_sm90_wide_backward(Plan& plan, const Call& call, const DeviceFacts& de
 class Sm90Pass : protected TiledPass {
  public:
   Sm90Pass(Plan& plan, const Call& call, const DeviceFacts& device)
-      : TiledPass(plan, call, device, "sm90", is_wide(call.problem) ? 0 : 4) {}
+      : TiledPass(plan, call, device, "sm90", is_wide(call.problem) || is_split(call.problem) ? 0 : 4) {}
 
  protected:
   // Asks for the tensor map at `offset` in the parameters. It fills shared tiles of that size.
@@ -32,7 +36,9 @@ class Sm90Pass : protected TiledPass {
   sm90::CommonParams common_params(void* captured_sums = nullptr) const;
   // For a kernel whose rows are queries.
   Variant with_staged_bias(Variant variant) const;
-  // For a kernel whose lines are tiles of queries. `counter` is zeroed already, or null.
+  // Blocks take lines in turn if all are equally long, and else from a counter: zeroed already, or null.
+  Schedule persistent_schedule(const Lines& lines, const sm90::Team& team, bool of_queries, int* counter);
+  // The same for the 16-bit kernels whose lines are tiles of queries.
   Schedule query_line_schedule(const sm90::ForwardConfig& config, int* counter);
 
   // Completes the launch of a warp-specialised kernel. `config` is its first template argument.

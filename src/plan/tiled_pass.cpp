@@ -173,7 +173,8 @@ BiasGradient TiledPass::route_bias_gradient(View& gradient) {
     return BiasGradient::kSummedPairs;
   }
   if (skips_tiles(problem_, variant_)) add_zeros(plan_, gradient, extents);
-  const bool is_ds = gradient.type == variant_.element && !variant_.softcap;
+  // Stores of float32 from registers fill their sectors as they are.
+  const bool is_ds = gradient.type == variant_.element && size_of(gradient.type) == 2 && !variant_.softcap;
   const bool clips = extents.columns % 8 == 0;  // the copy engine writes whole runs of 16 bytes
   if (is_ds && clips && variant_.streamed_gradient() < 0 && is_aligned(gradient, extents))
     return BiasGradient::kStreamed;

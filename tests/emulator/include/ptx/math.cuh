@@ -45,6 +45,12 @@ u32 pack(float low, float high) {
                                                               << 16;
 }
 
+inline u32 pack_finite_bf16(float low, float high) {
+  constexpr float kLargest = 0x1.FEp127F;
+  const auto finite = [](float x) { return abs(x) > kLargest ? __builtin_copysignf(kLargest, x) : x; };
+  return pack<bf16>(finite(low), finite(high));
+}
+
 template <class T>
 Floats2 unpack(u32 word) {
   if constexpr (kSame<T, f16>) return {emulator::widen_f16(word & 0xFFFF), emulator::widen_f16(word >> 16)};

@@ -1,0 +1,293 @@
+// The Hopper backward kernel for float32. Blocks are persistent, and take one line at a time: 64 keys with all
+// the tiles of queries that see them.
+//
+// Pieces take so much shared memory that both consumers work on the same keys, with keys along their rows:
+//
+//   first    S = K·Q, P       | dV += P·dO
+//   second   dP = V·dO        | dS, dK += dS·Q, dQ += dS·K
+//
+// They meet at the bar, where P passes through the buffer that dS then takes. Each one's arithmetic runs beside
+// a product of the other.
+#pragma once
+
+#include "sm90/split_backward_block.cuh"
+
+namespace foveal::sm90 {
+
+// What both consumers do.
+template <SplitBackwardConfig C, Variant V, class Functions>
+class SplitBackwardConsumer : protected SplitBackwardBlock<C, V> {
+ public:
+  FOVEAL_INLINE SplitBackwardConsumer(const SplitBackwardBlock<C, V>& block, int warp)
+      : Block(block), warp_(warp) {}
+
+ protected:
+  using Block = SplitBackwardBlock<C, V>;
+  using Block::common, Block::lines, Block::problem;
+  // dS needs more of the hooks than P, so the products pass in its place, and both consumers weigh them.
+  static constexpr bool kPassesProducts = V.softcap || Functions::kScore;
+
+  static FOVEAL_INLINE void meet() { ptx::barrier_sync(1, 2 * kGroupThreads); }
+  static FOVEAL_INLINE void free_buffer() { ptx::barrier_arrive(2, 2 * kGroupThreads); }
+  static FOVEAL_INLINE void await_buffer() { ptx::barrier_sync(2, 2 * kGroupThreads); }
+
+  // Of a lane's elements from `e` while they pass. They lie in the warp's own rows of dS.
+  FOVEAL_INLINE u32 passing_place(int e) const {
+    return this->ds_tile.piece(e / 16).from(16 * warp_ + e % 16).base + 16 * lane_index();
+  }
+
+  FOVEAL_INLINE int first_key(const SplitLine& line) const { return line.item.tile * kSplitTile + 16 * warp_; }
+
+  // Calls `open()` if any query sees the line, and then `use(no queries)` for each step, where the argument
+  // is a fragment as wide as the step.
+  template <class Open, class Use>
+  FOVEAL_INLINE void walk_line(Open open, Use use) {
+    step_ = this->first_step();
+    if (step_.done()) return;
+    const SplitLine line = lines.read();
+    const int short_from = ptx::uniform(line.sequence.q_rows) - 16;
+    clear_queries_ = uniform(line.sequence.queries_of_all({first_key(line), first_key(line) + 16}));
+    open();
+    do {
+      next_ = this->step_after(step_);
+      if (C.short_tail != 0 && step_.first_query() >= short_from) {
+        use(Fragment<16>{});
+      } else {
+        use(Fragment<kSplitTile>{});
+      }
+      step_ = next_;
+    } while (!step_.done());
+  }
+
+  template <int Queries, class Use>
+  FOVEAL_INLINE void with_hooks(Use use) const {
+    const SplitLine line = lines.read();
+    use(ScoreHooks<V, Functions, Queries, true>(problem, common.factors, common.arguments, line.sequence,
+                                                line.item.batch, step_.head, first_key(line), step_.first_query()));
+  }
+
+  // From products to weights.
+  template <int Queries>
+  FOVEAL_INLINE void weigh(Fragment<Queries>& scores, ScoreMemory<Queries>& memory) const {
+    with_hooks<Queries>([&](const auto& hooks) FOVEAL_LAMBDA { hooks.apply(scores, memory, {}); });
+    if (step_.walk.needs_custom_mask())
+      with_hooks<Queries>([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_custom(scores); });
+    if (!clear_queries_.covers({step_.first_query(), step_.first_query() + Queries}))
+      with_hooks<Queries>([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_bounds(scores); });
+    FOVEAL_UNROLL
+    for (int e = 0; e < Queries / 2; ++e) {
+      scores[e] = weight_of<V>(scores[e], LaneStats::read<kSplitTile>(this->stats(), kLsePlane, e / 8).of(e),
+                               LaneStats::read<kSplitTile>(this->stats(), kResidualPlane, e / 8).of(e),
+                               common.factors);
+    }
+  }
+
+  template <bool MakesDs, int Queries>
+  FOVEAL_INLINE void differentiate(Fragment<Queries>& weights, Fragment<Queries>& gradient) {
+    differentiate_softmax<V, kSplitTile, MakesDs>(weights, gradient, this->stats(),
+                                                  this->keep_bits() + 16 * warp_ * (kSplitTile / 8));
+  }
+
+  // sums += left * the ring's tile, which is then released.
+  template <bool Wanted, int Columns, class Left, int Stages>
+  static FOVEAL_INLINE void add_product(Fragment<Columns>& sums, Left& left, Pipeline<Stages>& pipeline,
+                                        SplitTile<Columns> ring) {
+    pipeline.wait_full();
+    if constexpr (Wanted) {
+      for_slabs(
+          left, ring[pipeline.stage()], [&]() FOVEAL_LAMBDA { pipeline.release(); },
+          [&](const auto& part, int column) FOVEAL_LAMBDA {
+            FOVEAL_UNROLL
+            for (int e = 0; e < part.kSize; ++e) ptx::pin(sums[column / 2 + e] += part[e]);
+          });
+    } else {
+      pipeline.release();
+    }
+  }
+
+  template <int Columns>
+  FOVEAL_INLINE void write_keys(const Fragment<Columns>& sums, const View& view, float factor) const {
+    const SplitLine line = lines.read();
+    float* const matrix = view.matrix<float>(batch_index<V>(problem, line.item.batch), line.item.head);
+    store_floats(sums, factor, factor, matrix + (line.sequence.kv_first + first_key(line)) * view.row_stride,
+                 view.row_stride, line.sequence.kv_rows - first_key(line));
+  }
+
+  const int warp_;  // in the warpgroup
+  typename Block::Step step_, next_;
+  Range clear_queries_;  // that see all the warp's keys
+};
+
+// The first consumer.
+template <SplitBackwardConfig C, Variant V, class Functions>
+class SplitWeights : SplitBackwardConsumer<C, V, Functions> {
+  using Base = SplitBackwardConsumer<C, V, Functions>;
+  using Base::k, Base::notes, Base::q;
+
+ public:
+  using Base::Base;
+
+  FOVEAL_INLINE void run() {
+    this->lines.for_each([&](const SplitLine& /*line*/) FOVEAL_LAMBDA {
+      dv_.clear();
+      this->walk_line(
+          [&]() FOVEAL_LAMBDA {
+            k.wait_full();
+            this->k_tiles[k.stage()].read(this->warp_, held_k_);
+          },
+          [&](auto scores) FOVEAL_LAMBDA { step(scores); });
+      if constexpr (C.makes_dv != 0) this->write_keys(dv_, this->params.gradients.v, 1);
+    });
+    this->await_buffer();  // its last release would otherwise outlive the block
+  }
+
+ private:
+  template <int Queries>
+  FOVEAL_INLINE void step(Fragment<Queries>& scores) {
+    q.wait_full();
+    start_across<true>(scores, this->k_tiles[k.stage()], held_k_, this->q_tiles[q.stage()]);
+    notes.wait_full();
+    await<0>(scores);
+    held_k_.pin();
+    q.release();
+    if (this->next_.done()) k.release();
+
+    ScoreMemory<Queries> unused;
+    SplitFragment<Queries> pieces;
+    if constexpr (Base::kPassesProducts) pass(scores);
+    this->weigh(scores, unused);
+    Fragment<Queries> kept = scores;
+    this->template differentiate<false>(kept, kept);
+    if constexpr (C.makes_dv != 0) {
+      pieces.split(kept);
+      pieces.pin();
+    }
+    if constexpr (!Base::kPassesProducts) pass(scores);
+    notes.release_after_loads();
+    this->meet();
+    this->template add_product<C.makes_dv != 0>(dv_, pieces, this->dout, this->dout_tiles);
+  }
+
+  template <int Queries>
+  FOVEAL_INLINE void pass(const Fragment<Queries>& values) const {
+    this->await_buffer();
+    FOVEAL_UNROLL
+    for (int e = 0; e < Queries / 2; e += 4)
+      ptx::store_shared(this->passing_place(e), Floats4{values[e], values[e + 1], values[e + 2], values[e + 3]});
+  }
+
+  SplitFragment<round_up(C.dim, 16), C.held_k> held_k_;
+  Fragment<C.dim_v> dv_;
+};
+
+// The second consumer.
+template <SplitBackwardConfig C, Variant V, class Functions>
+class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
+  using Base = SplitBackwardConsumer<C, V, Functions>;
+  using Base::dout, Base::k, Base::notes, Base::params, Base::problem, Base::v, Base::warp_;
+
+ public:
+  using Base::Base;
+
+  FOVEAL_INLINE void run() {
+    this->free_buffer();
+    this->lines.for_each([&](const SplitLine& /*line*/) FOVEAL_LAMBDA {
+      dk_.clear();
+      this->walk_line(
+          [&]() FOVEAL_LAMBDA {
+            k.wait_full();
+            v.wait_full();
+            this->v_tiles[v.stage()].read(warp_, held_v_);
+          },
+          [&](auto gradient) FOVEAL_LAMBDA { step(gradient); });
+      if constexpr (C.makes_dk != 0) this->write_keys(dk_, params.gradients.k, params.common.factors.scale);
+    });
+  }
+
+ private:
+  template <int Queries>
+  FOVEAL_INLINE void step(Fragment<Queries>& gradient) {
+    dout.wait_full();
+    start_across<true>(gradient, this->v_tiles[v.stage()], held_v_, this->dout_tiles[dout.stage()]);
+    notes.wait_full();
+    this->meet();
+    Fragment<Queries> weights;
+    ScoreMemory<Queries> memory;
+    take(weights);
+    if constexpr (Base::kPassesProducts) this->weigh(weights, memory);
+    await<0>(gradient);
+    held_v_.pin();
+    dout.release();
+    if (this->next_.done()) v.release();
+
+    SplitFragment<Queries> pieces;
+    this->template differentiate<true>(weights, gradient);
+    this->template with_hooks<Queries>(
+        [&](const auto& hooks) FOVEAL_LAMBDA { hooks.backpropagate(gradient, memory, params.gradients); });
+    pieces.split(gradient);
+    pieces.pin();
+    if constexpr (C.dq_route != kNoDq) {
+      ptx::sync_warp();
+      this->ds_tile.write(warp_, pieces);
+    }
+    notes.release_after_loads();  // whose fence also shows dS to the tensor cores
+    this->template add_product<C.makes_dk != 0>(dk_, pieces, this->q, this->q_tiles);
+    add_dq();
+  }
+
+  template <int Queries>
+  FOVEAL_INLINE void take(Fragment<Queries>& values) const {
+    FOVEAL_UNROLL
+    for (int e = 0; e < Queries / 2; e += 4) {
+      const auto four = ptx::load_shared<Floats4>(this->passing_place(e));
+      values[e] = four.x;
+      values[e + 1] = four.y;
+      values[e + 2] = four.z;
+      values[e + 3] = four.w;
+    }
+  }
+
+  FOVEAL_INLINE void add_dq() {
+    const auto done = [&]() FOVEAL_LAMBDA {
+      this->free_buffer();
+      if (this->next_.done()) k.release();
+    };
+    if constexpr (C.dq_route == kNoDq) {
+      done();
+    } else {
+      sync_consumer(1);
+      for_slabs(this->ds_tile, this->k_tiles[k.stage()], done, [&](const auto& part, int column) FOVEAL_LAMBDA {
+        const SplitLine line = this->lines.read();
+        const View& dq = params.gradients.q;
+        const float scale = params.common.factors.scale;
+        const int query = this->step_.first_query() + 16 * warp_;
+        float* const first = dq.matrix<float>(batch_index<V>(problem, line.item.batch), this->step_.head) +
+                             (line.sequence.q_first + query) * dq.row_stride + column;
+        store_floats<C.dq_route == kDqSummed>(part, scale, scale, first, dq.row_stride, line.sequence.q_rows - query);
+      });
+    }
+  }
+
+  SplitFragment<round_up(C.dim_v, 16), C.held_v> held_v_;
+  Fragment<C.dim> dk_;
+};
+
+template <SplitBackwardConfig C, Variant V, class Functions>
+FOVEAL_INLINE void split_backward(const SplitParams& params) {
+  SplitBackwardBlock<C, V> block{params};
+  const int warp = start_block(block);
+  if (warp < 4) {
+    ptx::shrink_registers<C.team.producer_registers>();
+    produce_lines<V.ragged, true>(block.lines, params.common, kSplitTile, warp,
+                                  [&]() FOVEAL_LAMBDA { block.produce_line(warp); });
+  } else {
+    ptx::grow_registers<C.team.consumer_registers()>();
+    if (warp < 8) {
+      SplitWeights<C, V, Functions>(block, warp - 4).run();
+    } else {
+      SplitGradients<C, V, Functions>(block, warp - 8).run();
+    }
+  }
+}
+
+}  // namespace foveal::sm90

@@ -1,0 +1,133 @@
+// What the warpgroups of the float32 backward kernel share: its buffers, and the way through a line. Also the
+// pass before that kernel.
+#pragma once
+
+#include "core/gradient.cuh"
+#include "core/query_pass.cuh"
+#include "core/walk.cuh"
+#include "sm90/split_producer.cuh"
+
+namespace foveal::sm90 {
+
+template <SplitBackwardConfig C, Variant V>
+struct SplitBackwardBlock {
+  using Layout = SplitBackwardLayout;
+  static constexpr Layout kLayout{C};
+  static_assert(Layout::kStatBytes == stat_planes(V) * kSplitTile * 4);
+
+  // A tile of queries, of one of the heads that share the line's keys.
+  struct Step {
+    int head;
+    Walk<V.mapped> walk;
+
+    FOVEAL_INLINE bool done() const { return walk.done(); }
+    FOVEAL_INLINE int first_query() const { return walk.tile * kSplitTile; }
+  };
+
+  const SplitParams& params;
+  const CommonParams& common = params.common;
+  const Problem& problem = common.problem;
+  const u32 base = ptx::shared_base();
+  const SplitTile<C.dim> k_tiles{base + kLayout.k};
+  const SplitTile<C.dim_v> v_tiles{base + kLayout.v};
+  const SplitTile<C.dim> q_tiles{base + kLayout.q};
+  const SplitTile<C.dim_v> dout_tiles{base + kLayout.dout};
+  const SplitTile<kSplitTile> ds_tile{base + kLayout.ds};
+  WorkQueue<SplitLine> lines{base + kLayout.control};
+  Pipeline<C.kv_stages> k{base + kLayout.control, 1};
+  Pipeline<C.kv_stages> v{base + kLayout.control, 2};
+  Pipeline<C.q_stages> q{base + kLayout.control, 3};
+  Pipeline<C.q_stages> dout{base + kLayout.control, 4};
+  Pipeline<Layout::kNoteStages> notes{base + kLayout.control, 5};
+
+  FOVEAL_INLINE void initialise() const {
+    lines.initialise(1, 12);
+    k.initialise(4, 8);
+    v.initialise(4, 4);
+    q.initialise(4, 8);
+    dout.initialise(4, 8);
+    notes.initialise(V.dropout ? 5 : 1, 8);
+    ptx::fence_mbarrier_init();
+  }
+
+  FOVEAL_INLINE u32 stats() const { return base + kLayout.notes + notes.stage() * Layout::kNoteBytes; }
+  FOVEAL_INLINE u32 keep_bits() const { return stats() + Layout::kStatBytes; }
+
+  FOVEAL_INLINE Step first_step() const {
+    return first_step_from(ptx::uniform(lines.read().item.head) * problem.group.value);
+  }
+  FOVEAL_INLINE Step step_after(Step step) const {
+    step.walk.next();
+    return step.done() ? first_step_from(step.head + 1) : step;
+  }
+
+  FOVEAL_INLINE void produce_line(int warp) {
+    bool has_keys = false;
+    for (Step step = first_step(); !step.done(); step = step_after(step)) {
+      produce_step(step, warp);
+      if (has_keys) continue;
+      // Their buffers are the last that the line before gives up.
+      const auto keys = [&](auto& pipeline, auto ring, const View& view) FOVEAL_LAMBDA {
+        return Delivery{pipeline, ring, [&]() FOVEAL_LAMBDA {
+                          const SplitLine line = lines.read();
+                          return line.keys<V>(problem, view, line.item.head, line.item.tile * kSplitTile);
+                        }};
+      };
+      deliver(keys(k, k_tiles, problem.k), keys(v, v_tiles, problem.v));
+      has_keys = true;
+    }
+  }
+
+ private:
+  FOVEAL_INLINE Step first_step_from(int head) const {
+    const SplitLine line = lines.read();
+    const WorkItem& item = line.item;
+    const int key = item.tile * kSplitTile;
+    // With no sum to start from zero, every row of dQ must come from here.
+    const Range queries = C.dq_route == kDqDirect ? Range{0, line.sequence.q_rows}
+                                                  : line.sequence.queries_of_any({key, key + kSplitTile});
+    for (const int end = (ptx::uniform(item.head) + 1) * problem.group.value; head < end; ++head) {
+      const TileBits* const bits = common.tile_map.line(batch_index<V>(problem, item.batch), head, item.line);
+      const Step step{head, Walk<V.mapped>::over(queries, kSplitTile, bits).uniform()};
+      if (!step.done()) return step;
+    }
+    return {};
+  }
+
+  FOVEAL_INLINE void produce_step(const Step& step, int warp) {
+    const SplitLine line = lines.read();
+    const Sequence& sequence = line.sequence;
+    notes.wait_empty();
+    if (warp == 0 && ptx::elect_one()) {
+      const i64 tile = step.walk.tile + params.tiles.first(problem, V.ragged && problem.packed(), sequence,
+                                                           line.item.batch, step.head, kSplitTile);
+      ptx::load_bytes(stats(), params.tiles.stats + tile * (Layout::kStatBytes / 4), Layout::kStatBytes,
+                      notes.expect(Layout::kStatBytes));
+    }
+    ptx::sync_warp();
+    if constexpr (V.dropout) {
+      draw_tile_bits<V, kSplitTile, kSplitTile, kGroupThreads>(
+          keep_bits(), stream_of(problem, line.item.batch, step.head), common.threshold, problem.offsets,
+          step.first_query(), line.item.tile * kSplitTile);
+      notes.fill();
+    }
+    notes.advance();
+    const auto queries = [&](auto& pipeline, auto ring, const View& view) FOVEAL_LAMBDA {
+      return Delivery{pipeline, ring, [&]() FOVEAL_LAMBDA {
+                        return lines.read().template queries<V>(problem, view, step.head, step.first_query());
+                      }};
+    };
+    deliver(queries(dout, dout_tiles, params.gradients.out), queries(q, q_tiles, problem.q));
+  }
+};
+
+template <SplitBackwardConfig C, Variant V>
+FOVEAL_INLINE void prepare_split_backward(const QueryPassParams& params) {
+  prepare_queries<kSplitTile, C.dim_v, V>(params, [&](const auto& tile) FOVEAL_LAMBDA {
+    constexpr int kRuns = C.dim / 4;
+    for (int n = ptx::thread_index(); C.dq_route == kDqSummed && n < tile.rows * kRuns; n += kQueryPassThreads)
+      ptx::store(reinterpret_cast<Floats4*>(tile.template row<float>(params.gradients.q, n / kRuns)) + n % kRuns, {});
+  });
+}
+
+}  // namespace foveal::sm90

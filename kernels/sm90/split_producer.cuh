@@ -1,0 +1,139 @@
+// The producer warpgroup of the float32 kernels. It finds the lines, and takes each tile from global memory
+// through its registers, where it is split, to shared memory.
+#pragma once
+
+#include "core/scores.cuh"
+#include "sm90/split_product.cuh"
+
+namespace foveal::sm90 {
+
+// Where a tile of one head's matrix starts. Rows that are not `valid` are not read, and become zero.
+struct TileSource {
+  const View& view;
+  BatchIndex batch;
+  int head;
+  int sequence_row;
+  int row;  // in the sequence, as `valid` is
+  Range valid;
+};
+
+// A tile of queries, or in the backward kernel of keys.
+struct alignas(16) SplitLine {
+  bool live;
+  WorkItem item;
+  Sequence sequence;
+
+  template <Variant V>
+  FOVEAL_INLINE TileSource queries(const Problem& problem, const View& view, int head, int first) const {
+    return {view, batch_index<V>(problem, item.batch), head, sequence.q_first, first, {0, sequence.q_len}};
+  }
+  template <Variant V>
+  FOVEAL_INLINE TileSource keys(const Problem& problem, const View& view, int head, int first) const {
+    return {view, batch_index<V>(problem, item.batch), head, sequence.kv_first, first, sequence.keys};
+  }
+};
+
+// A thread's share of a slab: four columns of every eighth row.
+struct SlabShare {
+  static constexpr int kRows = kGroupThreads * 4 / kSplitTile;
+  Floats4 at[kSplitTile / kRows];
+
+  static FOVEAL_INLINE int row() { return ptx::thread_index() / 16; }
+  static FOVEAL_INLINE int column() { return ptx::thread_index() % 16 * 4; }
+};
+
+// A tile on its way to the next buffer of a ring. `source()` is asked for each slab, which saves registers.
+template <int Stages, int Columns, class Source>
+struct Delivery {
+  static constexpr int kSlabs = SplitTile<Columns>::kSlabs;
+
+  Pipeline<Stages>& pipeline;
+  SplitTile<Columns> ring;
+  Source source;
+
+  FOVEAL_INLINE void load(SlabShare& share, int slab) const {
+    const TileSource from = source();
+    const int row = from.row + share.row();
+    const int column = slab * kSplitTile + share.column();
+    const bool inside = (slab + 1) * kSplitTile <= Columns || column < Columns;
+    const auto rows = static_cast<u32>(inside ? greater(from.valid.end - from.valid.begin, 0) : 0);
+    const i64 stride = from.view.row_stride;
+    const float* run = from.view.matrix<const float>(from.batch, from.head) + (from.sequence_row + row) * stride + column;
+    FOVEAL_UNROLL
+    for (int n = 0; n < kSplitTile / share.kRows; ++n, run += share.kRows * stride) {
+      share.at[n] = ptx::load_run_if(static_cast<u32>(row - from.valid.begin + n * share.kRows) < rows,
+                                     reinterpret_cast<const Floats4*>(run));
+    }
+  }
+
+  FOVEAL_INLINE void store(const SlabShare& share, int slab) const {
+    using Piece = typename SplitTile<Columns>::Piece;
+    if (slab == 0) pipeline.wait_empty();
+    const u32 corner = ring[pipeline.stage()].piece(0).address(share.row(), share.column());
+    FOVEAL_UNROLL
+    for (int n = 0; n < kSplitTile / share.kRows; ++n) {
+      const SplitPair left(share.at[n].x, share.at[n].y);
+      const SplitPair right(share.at[n].z, share.at[n].w);
+      FOVEAL_UNROLL
+      for (int piece = 0; piece < kPieces; ++piece) {
+        ptx::store_shared(corner + piece * Piece::kBytes + Piece::offset(n * share.kRows, slab * kSplitTile),
+                          Words2{left.at[piece], right.at[piece]});
+      }
+    }
+    if (slab + 1 < kSlabs) return;
+    ptx::fence_async_shared();
+    pipeline.fill();
+    pipeline.advance();
+  }
+};
+
+template <int Stages, int Columns, class Source>
+Delivery(Pipeline<Stages>&, SplitTile<Columns>, Source) -> Delivery<Stages, Columns, Source>;
+
+// Each slab is on its way while the one before is split.
+template <class... Deliveries>
+FOVEAL_INLINE void deliver(const Deliveries&... deliveries) {
+  constexpr int kSlabs = (Deliveries::kSlabs + ...);
+  const auto with_slab = [&](int slab, auto use) FOVEAL_LAMBDA {
+    ((slab >= 0 && slab < Deliveries::kSlabs ? use(deliveries, slab) : void(), slab -= Deliveries::kSlabs), ...);
+  };
+  SlabShare shares[2];
+  FOVEAL_UNROLL
+  for (int n = 0; n <= kSlabs; ++n) {
+    with_slab(n, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.load(shares[n % 2], slab); });
+    with_slab(n - 1, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.store(shares[(n + 1) % 2], slab); });
+  }
+}
+
+// The first warp tells all others of the block's lines, and the warpgroup calls `produce()` for each.
+template <bool Ragged, bool OfKeys, class Produce>
+FOVEAL_INLINE void produce_lines(WorkQueue<SplitLine>& lines, const CommonParams& common, int tile, int warp,
+                                 Produce produce) {
+  const Problem& problem = common.problem;
+  const Schedule& schedule = common.schedule;
+  WorkQueue<SplitLine> writer = lines;
+  int index = -1;
+  const auto find_line = [&]() FOVEAL_LAMBDA {
+    SplitLine line{};
+    while (!line.live) {
+      index = index < 0 ? ptx::block_index() : next_item(schedule, index);
+      if (index >= schedule.items) break;
+      if (!schedule.find<Ragged>(index, problem, OfKeys ? problem.bounds.cu_seqlens_kv : problem.bounds.cu_seqlens_q,
+                                 OfKeys ? problem.seq_kv : problem.seq_q, tile, line.item)) {
+        continue;
+      }
+      line.sequence = sequence_of<Ragged>(problem, line.item.batch);
+      line.live = line.item.tile * tile < (OfKeys ? line.sequence.kv_rows : line.sequence.q_rows);
+    }
+    return line;
+  };
+  while (true) {
+    if (warp == 0) writer.publish(find_line());
+    lines.wait_full();
+    if (!ptx::any(lines.read().live)) return;
+    produce();
+    lines.release();
+  }
+}
+
+}  // namespace foveal::sm90

@@ -1,0 +1,132 @@
+// The Hopper passes for float32.
+#include "foveal/errors.hpp"
+#include "plan/sm90.hpp"
+#include "plan/tile_map.hpp"
+#include "plan/variant.hpp"
+#include "sm90/split_params.hpp"
+
+namespace foveal::plan {
+namespace {
+
+using sm90::kPieces, sm90::kSplitTile;
+
+class SplitPass : Sm90Pass {
+ public:
+  SplitPass(Plan& plan, const Call& call, const DeviceFacts& device) : Sm90Pass(plan, call, device) {
+    variant_.exact_scores = true;  // an LSE in one float would lose more than float32 may
+    plan.tile_q = plan.tile_kv = kSplitTile;
+  }
+
+  void add_forward() {
+    stage_outputs();
+    const sm90::SplitForwardConfig config = forward_config(tile_query());
+    plan_.tile_q = config.tile_q();
+    sm90::SplitParams params{.common = common_params()};
+    const i64 bytes = 4LL * problem_.seq_kv * (problem_.dim + problem_.dim_v) / problem_.group.value;
+    params.common.schedule =
+        persistent_schedule({problem_.heads, problem_.seq_q, config.tile_q(), bytes}, config.team, true, nullptr);
+    if (variant_.mapped)
+      params.common.tile_map = add_tile_map(plan_, call_, device_, config.tile_q(), kSplitTile, false);
+    add_kernel({.name = "forward_split", .header = "sm90/split_forward.cuh", .function = "sm90::split_forward"},
+               "sm90::SplitForwardConfig", config, params, sm90::SplitForwardLayout(config).bytes);
+    writebacks_.add_to(plan_);
+  }
+
+  void add_backward() {
+    const Wanted wanted = route_gradients([](int) { return false; });
+    const sm90::SplitBackwardConfig config = backward_config(tile_query(), wanted);
+    const QueryPassParams query_params = query_pass_params(kSplitTile, 0);
+    // Only what that kernel depends on, so that many variants share it.
+    const sm90::SplitBackwardConfig brief{.dim = config.dim, .dim_v = config.dim_v, .dq_route = config.dq_route};
+    add_query_pass("prepare_split_backward", "sm90/split_backward_block.cuh",
+                   literal("sm90::SplitBackwardConfig", brief), query_params, 4 * kSplitTile);
+    if (problem_.seq_kv > 0 && (wanted.ds || wanted.dv)) {
+      sm90::SplitParams params{common_params(captured_sums_), gradients_, query_params.tiles};
+      // Q, dQ and dO.
+      const i64 bytes = 4LL * problem_.seq_q * (2 * problem_.dim + problem_.dim_v) * problem_.group.value;
+      params.common.schedule = persistent_schedule({problem_.kv_heads, problem_.seq_kv, kSplitTile, bytes},
+                                                   config.team, false, query_params.counters);
+      if (variant_.mapped)
+        params.common.tile_map = add_tile_map(plan_, call_, device_, kSplitTile, kSplitTile, true);
+      add_kernel(
+          {.name = "backward_split", .header = "sm90/split_backward.cuh", .function = "sm90::split_backward"},
+          "sm90::SplitBackwardConfig", config, params, sm90::SplitBackwardLayout(config).bytes);
+    }
+    finish_gradients();
+  }
+
+ private:
+  // Whether a sequence's last tile may have at most 16 rows, and be worth a narrower product.
+  bool may_end_short(int length) const {
+    return variant_.ragged || (length < 32 * kSplitTile && (length + kSplitTile - 1) % kSplitTile < 16);
+  }
+
+  template <class Layout, class Config>
+  bool fits(const Config& config) const {
+    return has_room(device_, Layout(config).bytes, config.team.blocks_per_sm);
+  }
+
+  sm90::SplitForwardConfig forward_config(const TileQuery& query) const {
+    const bool narrow = std::max(query.dim, query.dim_v) <= kSplitTile;
+    sm90::SplitForwardConfig c{{.producer_registers = 88}, query.dim, query.dim_v};
+    if (query.seq_q <= kSplitTile) c.team.consumers = 1;
+    if (c.team.consumers == 1 && narrow) c.team.blocks_per_sm = 2;
+    c.k_stages = c.v_stages = narrow && c.team.blocks_per_sm == 1 ? 2 : 1;
+    c.held_pieces = narrow ? kPieces : 1;
+    if (is_heavy(query, variant_)) c.held_pieces /= 2;
+    c.short_tail = int{may_end_short(query.seq_kv)};
+    override_members("forward.", {{"consumers", &c.team.consumers},
+                                  {"blocks_per_sm", &c.team.blocks_per_sm},
+                                  {"producer_registers", &c.team.producer_registers},
+                                  {"take_turns", &c.team.take_turns},
+                                  {"k_stages", &c.k_stages},
+                                  {"v_stages", &c.v_stages},
+                                  {"held_pieces", &c.held_pieces},
+                                  {"short_tail", &c.short_tail}});
+    if (!fits<sm90::SplitForwardLayout>(c)) throw Unsupported("These tiles do not fit in shared memory.");
+    return c;
+  }
+
+  sm90::SplitBackwardConfig backward_config(const TileQuery& query, Wanted wanted) const {
+    const bool narrow = std::max(query.dim, query.dim_v) <= kSplitTile;
+    sm90::SplitBackwardConfig c{{.producer_registers = 88}, query.dim, query.dim_v};
+    c.kv_stages = c.q_stages = narrow ? 2 : 1;
+    c.held_k = c.held_v = (narrow ? kPieces : 1) / (is_heavy(query, variant_) || variant_.softcap ? 2 : 1);
+    c.short_tail = int{may_end_short(query.seq_q)};
+    const bool holds_all_keys = query.seq_kv > 0 && query.seq_kv <= kSplitTile && !variant_.ragged && !variant_.mapped;
+    c.dq_route = !wanted.dq ? sm90::kNoDq : holds_all_keys ? sm90::kDqDirect : sm90::kDqSummed;
+    c.makes_dk = int{wanted.dk};
+    c.makes_dv = int{wanted.dv};
+    override_members("backward.", {{"producer_registers", &c.team.producer_registers},
+                                   {"take_turns", &c.team.take_turns},
+                                   {"kv_stages", &c.kv_stages},
+                                   {"q_stages", &c.q_stages},
+                                   {"held_k", &c.held_k},
+                                   {"held_v", &c.held_v},
+                                   {"short_tail", &c.short_tail}});
+    if (!fits<sm90::SplitBackwardLayout>(c)) throw Unsupported("These tiles do not fit in shared memory.");
+    return c;
+  }
+
+  template <class Config>
+  void add_kernel(EntryPoint entry, const char* config_type, const Config& config,
+                  const sm90::SplitParams& params, int shared_bytes) {
+    entry.params = "sm90::SplitParams";
+    entry.threads = config.team.threads();
+    entry.blocks_per_sm = config.team.blocks_per_sm;
+    Launch launch{.blocks = std::min(params.common.schedule.items, device_.multiprocessors * entry.blocks_per_sm),
+                  .shared_bytes = shared_bytes};
+    launch.set_parameters(params);
+    instantiate(launch, std::move(entry), config_type, config, variant_);
+    plan_.launches.push_back(std::move(launch));
+  }
+};
+
+}  // namespace
+
+void plan_sm90_split(Plan& plan, const Call& call, const DeviceFacts& device) {
+  SplitPass pass(plan, call, device);
+  call.gradients != nullptr ? pass.add_backward() : pass.add_forward();
+}
+
+}  // namespace foveal::plan
