@@ -24,6 +24,8 @@ class SplitBackwardConsumer : protected SplitBackwardBlock<C, V> {
  protected:
   using Block = SplitBackwardBlock<C, V>;
   using Block::common, Block::lines, Block::problem;
+  using Scores = Fragment<kSplitTile>;
+  using Memory = ScoreMemory<kSplitTile>;
   // dS needs more of the hooks than P, so the products pass in its place, and both consumers weigh them.
   static constexpr bool kPassesProducts = V.softcap || Functions::kScore;
 
@@ -38,52 +40,52 @@ class SplitBackwardConsumer : protected SplitBackwardBlock<C, V> {
 
   FOVEAL_INLINE int first_key(const SplitLine& line) const { return line.item.tile * kSplitTile + 16 * warp_; }
 
-  // Calls `open()` if any query sees the line, and then `use(no queries)` for each step, where the argument
-  // is a fragment as wide as the step.
-  template <class Open, class Use>
-  FOVEAL_INLINE void walk_line(Open open, Use use) {
-    step_ = this->first_step();
-    if (step_.done()) return;
+  // False if no query sees the line.
+  FOVEAL_INLINE bool open_line() {
     const SplitLine line = lines.read();
-    const int short_from = ptx::uniform(line.sequence.q_rows) - 16;
     clear_queries_ = uniform(line.sequence.queries_of_all({first_key(line), first_key(line) + 16}));
-    open();
-    do {
-      next_ = this->step_after(step_);
-      if (C.short_tail != 0 && step_.first_query() >= short_from) {
-        use(Fragment<16>{});
-      } else {
-        use(Fragment<kSplitTile>{});
-      }
-      step_ = next_;
-    } while (!step_.done());
+    next_ = this->first_step();
+    return !next_.done();
+  }
+  FOVEAL_INLINE void advance() {
+    step_ = next_;
+    next_ = this->step_after(step_);
   }
 
-  template <int Queries, class Use>
+  template <class Use>
   FOVEAL_INLINE void with_hooks(Use use) const {
     const SplitLine line = lines.read();
-    use(ScoreHooks<V, Functions, Queries, true>(problem, common.factors, common.arguments, line.sequence,
+    use(ScoreHooks<V, Functions, kSplitTile, true>(problem, common.factors, common.arguments, line.sequence,
                                                 line.item.batch, step_.head, first_key(line), step_.first_query()));
   }
 
-  // From products to weights.
-  template <int Queries>
-  FOVEAL_INLINE void weigh(Fragment<Queries>& scores, ScoreMemory<Queries>& memory) const {
-    with_hooks<Queries>([&](const auto& hooks) FOVEAL_LAMBDA { hooks.apply(scores, memory, {}); });
-    if (step_.walk.needs_custom_mask())
-      with_hooks<Queries>([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_custom(scores); });
-    if (!clear_queries_.covers({step_.first_query(), step_.first_query() + Queries}))
-      with_hooks<Queries>([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_bounds(scores); });
-    FOVEAL_UNROLL
-    for (int e = 0; e < Queries / 2; ++e) {
-      scores[e] = weight_of<V>(scores[e], LaneStats::read<kSplitTile>(this->stats(), kLsePlane, e / 8).of(e),
-                               LaneStats::read<kSplitTile>(this->stats(), kResidualPlane, e / 8).of(e),
-                               common.factors);
+  // The LSE of each of a lane's queries, in two parts.
+  struct Lse {
+    LaneStats top[kSplitTile / 16], rest[kSplitTile / 16];
+
+    FOVEAL_INLINE explicit Lse(u32 stats) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kSplitTile / 16; ++block) {
+        top[block] = LaneStats::read<kSplitTile>(stats, kLsePlane, block);
+        rest[block] = LaneStats::read<kSplitTile>(stats, kResidualPlane, block);
+      }
     }
+  };
+
+  // From products to weights.
+  FOVEAL_INLINE void weigh(Scores& scores, Memory& memory, const Lse& lse) const {
+    with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.apply(scores, memory, {}); });
+    if (step_.walk.needs_custom_mask())
+      with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_custom(scores); });
+    if (!clear_queries_.covers({step_.first_query(), step_.first_query() + kSplitTile}))
+      with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_bounds(scores); });
+    FOVEAL_UNROLL
+    for (int e = 0; e < Scores::kSize; ++e)
+      scores[e] = weight_of<V>(scores[e], lse.top[e / 8].of(e), lse.rest[e / 8].of(e), common.factors);
   }
 
-  template <bool MakesDs, int Queries>
-  FOVEAL_INLINE void differentiate(Fragment<Queries>& weights, Fragment<Queries>& gradient) {
+  template <bool MakesDs>
+  FOVEAL_INLINE void differentiate(Scores& weights, Scores& gradient) {
     differentiate_softmax<V, kSplitTile, MakesDs>(weights, gradient, this->stats(),
                                                   this->keep_bits() + 16 * warp_ * (kSplitTile / 8));
   }
@@ -123,6 +125,7 @@ template <SplitBackwardConfig C, Variant V, class Functions>
 class SplitWeights : SplitBackwardConsumer<C, V, Functions> {
   using Base = SplitBackwardConsumer<C, V, Functions>;
   using Base::k, Base::notes, Base::q;
+  using Scores = typename Base::Scores;
 
  public:
   using Base::Base;
@@ -130,49 +133,55 @@ class SplitWeights : SplitBackwardConsumer<C, V, Functions> {
   FOVEAL_INLINE void run() {
     this->lines.for_each([&](const SplitLine& /*line*/) FOVEAL_LAMBDA {
       dv_.clear();
-      this->walk_line(
-          [&]() FOVEAL_LAMBDA {
-            k.wait_full();
-            this->k_tiles[k.stage()].read(this->warp_, held_k_);
-          },
-          [&](auto scores) FOVEAL_LAMBDA { step(scores); });
+      if (this->open_line()) {
+        if constexpr (C.held_k > 0) {
+          k.wait_full();
+          this->k_tiles[k.stage()].read(this->warp_, held_k_);
+        }
+        while (!this->next_.done()) step();
+      }
       if constexpr (C.makes_dv != 0) this->write_keys(dv_, this->params.gradients.v, 1);
     });
     this->await_buffer();  // its last release would otherwise outlive the block
   }
 
  private:
-  template <int Queries>
-  FOVEAL_INLINE void step(Fragment<Queries>& scores) {
+  FOVEAL_INLINE void step() {
+    this->advance();
+    if constexpr (C.own_queries != 0) {
+      auto writer = q;
+      Conveyor::deliver(this->queries(writer, this->q_tiles, this->problem.q, this->step_));
+    }
+    Scores scores;
+    notes.wait_full();
+    const typename Base::Lse lse(this->stats());  // before the products crowd shared memory
+    if constexpr (C.held_k == 0) k.wait_full();
     q.wait_full();
     start_across<true>(scores, this->k_tiles[k.stage()], held_k_, this->q_tiles[q.stage()]);
-    notes.wait_full();
     await<0>(scores);
-    held_k_.pin();
     q.release();
     if (this->next_.done()) k.release();
 
-    ScoreMemory<Queries> unused;
-    SplitFragment<Queries> pieces;
+    typename Base::Memory unused;
+    SplitFragment<kSplitTile> pieces;
     if constexpr (Base::kPassesProducts) pass(scores);
-    this->weigh(scores, unused);
-    Fragment<Queries> kept = scores;
+    this->weigh(scores, unused, lse);
+    Scores kept = scores;
     this->template differentiate<false>(kept, kept);
     if constexpr (C.makes_dv != 0) {
       pieces.split(kept);
       pieces.pin();
     }
     if constexpr (!Base::kPassesProducts) pass(scores);
-    notes.release_after_loads();
     this->meet();
     this->template add_product<C.makes_dv != 0>(dv_, pieces, this->dout, this->dout_tiles);
+    notes.release();
   }
 
-  template <int Queries>
-  FOVEAL_INLINE void pass(const Fragment<Queries>& values) const {
+  FOVEAL_INLINE void pass(const Scores& values) const {
     this->await_buffer();
     FOVEAL_UNROLL
-    for (int e = 0; e < Queries / 2; e += 4)
+    for (int e = 0; e < Scores::kSize; e += 4)
       ptx::store_shared(this->passing_place(e), Floats4{values[e], values[e + 1], values[e + 2], values[e + 3]});
   }
 
@@ -185,6 +194,8 @@ template <SplitBackwardConfig C, Variant V, class Functions>
 class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
   using Base = SplitBackwardConsumer<C, V, Functions>;
   using Base::dout, Base::k, Base::notes, Base::params, Base::problem, Base::v, Base::warp_;
+  using Scores = typename Base::Scores;
+  static constexpr bool kMakesDq = C.dq_route != kNoDq;
 
  public:
   using Base::Base;
@@ -193,52 +204,73 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
     this->free_buffer();
     this->lines.for_each([&](const SplitLine& /*line*/) FOVEAL_LAMBDA {
       dk_.clear();
-      this->walk_line(
-          [&]() FOVEAL_LAMBDA {
-            k.wait_full();
-            v.wait_full();
-            this->v_tiles[v.stage()].read(warp_, held_v_);
-          },
-          [&](auto gradient) FOVEAL_LAMBDA { step(gradient); });
+      if (this->open_line()) walk_line();
       if constexpr (C.makes_dk != 0) this->write_keys(dk_, params.gradients.k, params.common.factors.scale);
     });
   }
 
  private:
-  template <int Queries>
-  FOVEAL_INLINE void step(Fragment<Queries>& gradient) {
+  // A tile's share of dQ goes out while the next tile's dP is made.
+  FOVEAL_INLINE void walk_line() {
+    v.wait_full();
+    this->v_tiles[v.stage()].read(warp_, held_v_);
+    start_dp();
+    await<0>(dp_);
+    while (true) {
+      differentiate_tile();
+      if (this->next_.done()) break;
+      start_dq();
+      start_dp();
+      await<1>(dq_);
+      send_dq();
+      await<0>(dp_);
+    }
+    start_dq();
+    await<0>(dq_);
+    k.release();
+    send_dq();
+  }
+
+  FOVEAL_INLINE void start_dq() {
+    k.wait_full();
+    if constexpr (kMakesDq) {
+      sync_consumer(1);
+      start_down(dq_, this->ds_tile, this->k_tiles[k.stage()], 0);
+    }
+  }
+  FOVEAL_INLINE void start_dp() {
     dout.wait_full();
-    start_across<true>(gradient, this->v_tiles[v.stage()], held_v_, this->dout_tiles[dout.stage()]);
-    notes.wait_full();
-    this->meet();
-    Fragment<Queries> weights;
-    ScoreMemory<Queries> memory;
-    take(weights);
-    if constexpr (Base::kPassesProducts) this->weigh(weights, memory);
-    await<0>(gradient);
-    held_v_.pin();
+    start_across<true>(dp_, this->v_tiles[v.stage()], held_v_, this->dout_tiles[dout.stage()]);
+  }
+
+  // From dP to dS, which it leaves in shared memory and adds to dK.
+  FOVEAL_INLINE void differentiate_tile() {
+    this->advance();
     dout.release();
     if (this->next_.done()) v.release();
-
-    SplitFragment<Queries> pieces;
-    this->template differentiate<true>(weights, gradient);
-    this->template with_hooks<Queries>(
-        [&](const auto& hooks) FOVEAL_LAMBDA { hooks.backpropagate(gradient, memory, params.gradients); });
-    pieces.split(gradient);
+    Scores weights;
+    Scores ds = dp_;
+    typename Base::Memory memory;
+    SplitFragment<kSplitTile> pieces;
+    notes.wait_full();
+    this->meet();
+    take(weights);
+    if constexpr (Base::kPassesProducts) this->weigh(weights, memory, typename Base::Lse(this->stats()));
+    this->template differentiate<true>(weights, ds);
+    this->with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.backpropagate(ds, memory, params.gradients); });
+    pieces.split(ds);
     pieces.pin();
-    if constexpr (C.dq_route != kNoDq) {
+    if constexpr (kMakesDq) {
       ptx::sync_warp();
       this->ds_tile.write(warp_, pieces);
     }
-    notes.release_after_loads();  // whose fence also shows dS to the tensor cores
     this->template add_product<C.makes_dk != 0>(dk_, pieces, this->q, this->q_tiles);
-    add_dq();
+    notes.release_after_loads();  // whose fence also shows dS to the tensor cores
   }
 
-  template <int Queries>
-  FOVEAL_INLINE void take(Fragment<Queries>& values) const {
+  FOVEAL_INLINE void take(Scores& values) const {
     FOVEAL_UNROLL
-    for (int e = 0; e < Queries / 2; e += 4) {
+    for (int e = 0; e < Scores::kSize; e += 4) {
       const auto four = ptx::load_shared<Floats4>(this->passing_place(e));
       values[e] = four.x;
       values[e + 1] = four.y;
@@ -247,29 +279,22 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
     }
   }
 
-  FOVEAL_INLINE void add_dq() {
-    const auto done = [&]() FOVEAL_LAMBDA {
-      this->free_buffer();
-      if (this->next_.done()) k.release();
-    };
-    if constexpr (C.dq_route == kNoDq) {
-      done();
-    } else {
-      sync_consumer(1);
-      for_slabs(this->ds_tile, this->k_tiles[k.stage()], done, [&](const auto& part, int column) FOVEAL_LAMBDA {
-        const SplitLine line = this->lines.read();
-        const View& dq = params.gradients.q;
-        const float scale = params.common.factors.scale;
-        const int query = this->step_.first_query() + 16 * warp_;
-        float* const first = dq.matrix<float>(batch_index<V>(problem, line.item.batch), this->step_.head) +
-                             (line.sequence.q_first + query) * dq.row_stride + column;
-        store_floats<C.dq_route == kDqSummed>(part, scale, scale, first, dq.row_stride, line.sequence.q_rows - query);
-      });
+  FOVEAL_INLINE void send_dq() const {
+    this->free_buffer();
+    if constexpr (kMakesDq) {
+      const SplitLine line = this->lines.read();
+      const View& dq = params.gradients.q;
+      const float scale = params.common.factors.scale;
+      const int query = this->step_.first_query() + 16 * warp_;
+      float* const matrix = dq.matrix<float>(batch_index<V>(problem, line.item.batch), this->step_.head);
+      store_floats<C.dq_route == kDqSummed>(dq_, scale, scale, matrix + (line.sequence.q_first + query) * dq.row_stride,
+                                            dq.row_stride, line.sequence.q_rows - query);
     }
   }
 
   SplitFragment<round_up(C.dim_v, 16), C.held_v> held_v_;
-  Fragment<C.dim> dk_;
+  Scores dp_;
+  Fragment<C.dim> dq_, dk_;
 };
 
 template <SplitBackwardConfig C, Variant V, class Functions>

@@ -61,20 +61,37 @@ struct SplitBackwardBlock {
     return step.done() ? first_step_from(step.head + 1) : step;
   }
 
+  template <int Stages, int Columns>
+  FOVEAL_INLINE auto queries(Pipeline<Stages>& writer, SplitTile<Columns> ring, const View& view, const Step& step) const {
+    return Delivery{writer, ring,
+                    [this, &view, head = step.head, query = step.first_query()]() FOVEAL_LAMBDA {
+                      return lines.read().template queries<V>(problem, view, head, query);
+                    },
+                    !step.done()};
+  }
+
   FOVEAL_INLINE void produce_line(int warp) {
-    bool has_keys = false;
-    for (Step step = first_step(); !step.done(); step = step_after(step)) {
-      produce_step(step, warp);
-      if (has_keys) continue;
-      // Their buffers are the last that the line before gives up.
-      const auto keys = [&](auto& pipeline, auto ring, const View& view) FOVEAL_LAMBDA {
-        return Delivery{pipeline, ring, [&]() FOVEAL_LAMBDA {
-                          const SplitLine line = lines.read();
-                          return line.keys<V>(problem, view, line.item.head, line.item.tile * kSplitTile);
-                        }};
-      };
-      deliver(keys(k, k_tiles, problem.k), keys(v, v_tiles, problem.v));
-      has_keys = true;
+    const auto keys = [&](auto& writer, auto ring, const View& view) FOVEAL_LAMBDA {
+      return Delivery{writer, ring, [&]() FOVEAL_LAMBDA {
+                        const SplitLine line = lines.read();
+                        return line.keys<V>(problem, view, line.item.head, line.item.tile * kSplitTile);
+                      }};
+    };
+    const auto dout_of = [&](const Step& step) FOVEAL_LAMBDA { return queries(dout, dout_tiles, params.gradients.out, step); };
+    Step step = first_step();
+    if (step.done()) return;
+    Conveyor conveyor;
+    conveyor.start(keys(v, v_tiles, problem.v));
+    conveyor.finish(dout_of(step), keys(v, v_tiles, problem.v), keys(k, k_tiles, problem.k));
+    while (!step.done()) {
+      const Step here = step;
+      step = step_after(step);
+      produce_notes(here, warp);
+      if constexpr (C.own_queries != 0) {
+        conveyor.finish(dout_of(step), dout_of(here));
+      } else {
+        conveyor.finish(dout_of(step), dout_of(here), queries(q, q_tiles, problem.q, here));
+      }
     }
   }
 
@@ -94,7 +111,7 @@ struct SplitBackwardBlock {
     return {};
   }
 
-  FOVEAL_INLINE void produce_step(const Step& step, int warp) {
+  FOVEAL_INLINE void produce_notes(const Step& step, int warp) {
     const SplitLine line = lines.read();
     const Sequence& sequence = line.sequence;
     notes.wait_empty();
@@ -112,12 +129,6 @@ struct SplitBackwardBlock {
       notes.fill();
     }
     notes.advance();
-    const auto queries = [&](auto& pipeline, auto ring, const View& view) FOVEAL_LAMBDA {
-      return Delivery{pipeline, ring, [&]() FOVEAL_LAMBDA {
-                        return lines.read().template queries<V>(problem, view, step.head, step.first_query());
-                      }};
-    };
-    deliver(queries(dout, dout_tiles, params.gradients.out), queries(q, q_tiles, problem.q));
   }
 };
 

@@ -46,26 +46,39 @@ struct SplitForwardBlock {
         .uniform();
   }
 
+  FOVEAL_INLINE auto queries(Pipeline<kConsumers>& writer, int consumer) const {
+    return Delivery{writer, q_tiles, [this, consumer]() FOVEAL_LAMBDA {
+                      const SplitLine line = lines.read();
+                      return line.queries<V>(problem, problem.q, line.item.head,
+                                             line.item.tile * C.tile_q() + consumer * kGroupRows);
+                    }};
+  }
+
   FOVEAL_INLINE void produce_line() {
+    const auto keys = [&](auto& pipeline, auto ring, const View& view, Walk<V.mapped> at) FOVEAL_LAMBDA {
+      return Delivery{pipeline, ring,
+                      [this, &view, key = at.tile * kSplitTile]() FOVEAL_LAMBDA {
+                        const SplitLine line = lines.read();
+                        return line.keys<V>(problem, view, problem.group.quotient(line.item.head), key);
+                      },
+                      !at.done()};
+    };
     auto walk = walk_of(lines.read());
     if (walk.done()) return;
-    const auto queries = [&](int consumer) FOVEAL_LAMBDA {
-      return Delivery{q, q_tiles, [this, consumer]() FOVEAL_LAMBDA {
-                        const SplitLine line = lines.read();
-                        return line.queries<V>(problem, problem.q, line.item.head,
-                                               line.item.tile * C.tile_q() + consumer * kGroupRows);
-                      }};
-    };
-    const auto keys = [&](auto& pipeline, auto ring, const View& view) FOVEAL_LAMBDA {
-      return Delivery{pipeline, ring, [&]() FOVEAL_LAMBDA {
-                        const SplitLine line = lines.read();
-                        return line.keys<V>(problem, view, problem.group.quotient(line.item.head), walk.tile * kSplitTile);
-                      }};
-    };
-    if constexpr (kConsumers == 1) deliver(queries(0));
-    if constexpr (kConsumers == 2) deliver(queries(0), queries(1));
-    if constexpr (kConsumers == 3) deliver(queries(0), queries(1), queries(2));
-    for (; !walk.done(); walk.next()) deliver(keys(k, k_tiles, problem.k), keys(v, v_tiles, problem.v));
+    Conveyor conveyor;
+    if constexpr (C.own_queries != 0) {
+      conveyor.start(keys(k, k_tiles, problem.k, walk));
+    } else {
+      static_assert(kConsumers == 2);
+      conveyor.start(queries(q, 0));
+      conveyor.finish(keys(k, k_tiles, problem.k, walk), queries(q, 0), queries(q, 1));
+    }
+    while (!walk.done()) {
+      auto here = walk;
+      walk.next();
+      conveyor.finish(keys(k, k_tiles, problem.k, walk), keys(k, k_tiles, problem.k, here),
+                      keys(v, v_tiles, problem.v, here));
+    }
   }
 };
 
@@ -76,7 +89,7 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
 
  public:
   FOVEAL_INLINE SplitForwardConsumer(const Block& block, int warp)
-      : Block(block), warp_(warp), consumer_(warp / 4), turns_(consumer_) {
+      : Block(block), warp_(warp), consumer_(warp / 4) {
     for (int other = 0; other < consumer_; ++other) q.advance();
   }
 
@@ -88,7 +101,6 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
       if (!walk_.done()) walk_line(line);
       write_output();
     });
-    turns_.close();
   }
 
  private:
@@ -101,25 +113,39 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
     const Sequence& sequence = line.sequence;
     const int query = first_query(line);
     const int corner = query - warp_ % 4 * 16;
-    const Range seen = uniform(sequence.keys_of_any({corner, corner + kGroupRows}));
+    seen_keys_ = uniform(sequence.keys_of_any({corner, corner + kGroupRows}));
     // Rows past the sequence's end are never written, so they need no mask.
     clear_keys_ = uniform(sequence.keys_of_all({query, lesser(query + 16, sequence.q_rows)}));
     if constexpr (V.dropout) stream_ = stream_of(problem, line.item.batch, line.item.head);
+    if constexpr (C.own_queries != 0) {
+      auto writer = q;
+      Conveyor::deliver(this->queries(writer, consumer_));
+    }
     q.wait_full();
     this->q_tiles[consumer_].read(warp_ % 4, held_q_);
     if constexpr (kHoldsQ) release_queries();
-    while (!walk_.done()) {
-      next_ = walk_;
-      next_.next();
-      if (greater(first_key(), seen.begin) >= lesser(first_key() + kSplitTile, seen.end)) {
-        skip();
-      } else if (C.short_tail != 0 && seen.end <= first_key() + 16) {
-        step<16>();
+    for (next_ = walk_; !next_.done();) {
+      const int keys = keys_of_next();
+      advance();
+      if (keys == kSplitTile) {
+        attend<kSplitTile>();
+      } else if (C.short_tail != 0 && keys > 0) {
+        attend<16>();
       } else {
-        step<kSplitTile>();
+        skip();
       }
-      walk_ = next_;
     }
+  }
+
+  // How many of the next tile's keys the consumer multiplies.
+  FOVEAL_INLINE int keys_of_next() const {
+    const int key = next_.tile * kSplitTile;
+    if (next_.done() || greater(key, seen_keys_.begin) >= lesser(key + kSplitTile, seen_keys_.end)) return 0;
+    return C.short_tail != 0 && seen_keys_.end <= key + 16 ? 16 : kSplitTile;
+  }
+  FOVEAL_INLINE void advance() {
+    walk_ = next_;
+    next_.next();
   }
 
   FOVEAL_INLINE void release_queries() {
@@ -136,50 +162,76 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
   FOVEAL_INLINE void skip() {
     k.wait_full();
     release_keys();
-    turns_.wait();
-    turns_.pass();
     v.wait_full();
     v.release();
   }
 
+  // To this tile, and if the consumer overlaps, to the whole ones that follow.
   template <int Keys>
-  FOVEAL_INLINE void step() {
+  FOVEAL_INLINE void attend() {
     Fragment<Keys> scores;
-    KeepBits<Keys> keep;
+    SplitFragment<Keys> weights;
+    start_scores(scores);
+    weigh<0>(scores, carry_);
+    weights.split(scores);
+    if constexpr (C.overlaps != 0 && Keys == kSplitTile) {
+      while (keys_of_next() == kSplitTile) {
+        Fragment<C.dim_v> part;
+        float carry[2];
+        advance();
+        weights.pin();
+        start_scores(scores);
+        v.wait_full();
+        start_down(part, weights, this->v_tiles[v.stage()], 0);
+        weigh<1>(scores, carry);
+        v.fence_schedule();  // or the wait would rise above the exponentials
+        await<0>(part);
+        weights.pin();
+        v.release();
+        add_part(part, 0);
+        weights.split(scores);
+        carry_[0] = carry[0];
+        carry_[1] = carry[1];
+      }
+    }
+    weights.pin();
+    v.wait_full();
+    for_slabs(
+        weights, this->v_tiles[v.stage()], [&]() FOVEAL_LAMBDA { v.release(); },
+        [&](const auto& part, int column) FOVEAL_LAMBDA { add_part(part, column); });
+  }
+
+  template <int Keys>
+  FOVEAL_INLINE void start_scores(Fragment<Keys>& scores) {
     k.wait_full();
-    if constexpr (C.team.take_turns == 1) turns_.wait();
     start_across<false>(scores, this->q_tiles[consumer_], held_q_, this->k_tiles[k.stage()]);
-    if constexpr (C.team.take_turns == 1) turns_.pass();
+  }
+
+  // From the running product to weights. `Later` products have started since.
+  template <int Later, int Keys>
+  FOVEAL_INLINE void weigh(Fragment<Keys>& scores, float (&carry)[2]) {
+    KeepBits<Keys> keep;
     if constexpr (V.dropout) {
       keep.template draw<V.dropout_straddles>(stream_, common.threshold, problem.offsets,
                                               first_query(lines.read()), first_key());
       pin(keep);
     }
-    await<0>(scores);
-    held_q_.pin();
+    await<Later>(scores);
     release_keys();
-
-    if constexpr (C.team.take_turns == 2) turns_.wait();
-    float carry[2];
-    SplitFragment<Keys> weights;
     modify_scores(scores);
     softmax_.update(scores, common.factors.scale_log2, carry);
     if constexpr (V.dropout) keep.drop(scores);
-    weights.split(scores);
-    weights.pin();
-    if constexpr (C.team.take_turns == 2) turns_.pass();
+    pin(scores);
+  }
 
-    v.wait_full();
-    for_slabs(
-        weights, this->v_tiles[v.stage()], [&]() FOVEAL_LAMBDA { v.release(); },
-        [&](const auto& part, int column) FOVEAL_LAMBDA {
-          FOVEAL_UNROLL
-          for (int e = 0; e < part.kSize; ++e) {
-            float& sum = out_[column / 2 + e];
-            sum = ptx::fma(sum, carry[half_of(e)], part[e]);
-            ptx::pin(sum);
-          }
-        });
+  template <int Width>
+  FOVEAL_INLINE void add_part(const Fragment<Width>& part, int column) {
+    FOVEAL_UNROLL
+    for (int e = 0; e < Width / 2; ++e) {
+      float& sum = out_[column / 2 + e];
+      sum = ptx::fma(sum, carry_[half_of(e)], part[e]);
+      ptx::pin(sum);
+    }
   }
 
   template <int Keys>
@@ -213,12 +265,13 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
   }
 
   const int warp_, consumer_;  // counted among the consumers
-  const Turns<C.team> turns_;
   Walk<V.mapped> walk_, next_;
-  Range clear_keys_;  // that all the warp's queries see
+  Range seen_keys_;   // by some of the consumer's queries
+  Range clear_keys_;  // by all of the warp's
   Words2 stream_;
   SplitFragment<round_up(C.dim, 16), C.held_pieces> held_q_;
   OnlineSoftmax<true> softmax_;
+  float carry_[2];  // for the output so far, once the latest weights are in it
   Fragment<C.dim_v> out_;
 };
 

@@ -24,6 +24,8 @@ struct SplitForwardConfig {
   int k_stages = 1, v_stages = 1;
   int held_pieces = 0;  // of Q, in registers
   int short_tail = 0;   // a last tile of at most 16 keys has products of its own
+  int overlaps = 0;     // a consumer's softmax runs beside its own P·V
+  int own_queries = 0;  // consumers deliver them, while the producer starts on K
 
   FOVEAL_INLINE constexpr int tile_q() const { return team.consumers * kGroupRows; }
 };
@@ -44,7 +46,7 @@ struct SplitBackwardConfig {
   int dim = 0, dim_v = 0;
   int kv_stages = 1, q_stages = 1;
   int held_k = 0, held_v = 0;  // pieces in registers
-  int short_tail = 0;          // likewise, of queries
+  int own_queries = 0;  // the first consumer delivers them
   int dq_route = kDqSummed;    // the sums are dQ itself
   int makes_dk = 1, makes_dv = 1;
 };

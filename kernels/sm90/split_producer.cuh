@@ -38,8 +38,8 @@ struct SlabShare {
   static constexpr int kRows = kGroupThreads * 4 / kSplitTile;
   Floats4 at[kSplitTile / kRows];
 
-  static FOVEAL_INLINE int row() { return ptx::thread_index() / 16; }
-  static FOVEAL_INLINE int column() { return ptx::thread_index() % 16 * 4; }
+  static FOVEAL_INLINE int row() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) % kGroupThreads / 16); }
+  static FOVEAL_INLINE int column() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) % 16 * 4); }
 };
 
 // A tile on its way to the next buffer of a ring. `source()` is asked for each slab, which saves registers.
@@ -50,19 +50,25 @@ struct Delivery {
   Pipeline<Stages>& pipeline;
   SplitTile<Columns> ring;
   Source source;
+  bool exists = true;  // else it is only named as the one that comes next
 
   FOVEAL_INLINE void load(SlabShare& share, int slab) const {
+    if (!exists) return;
     const TileSource from = source();
     const int row = from.row + share.row();
     const int column = slab * kSplitTile + share.column();
     const bool inside = (slab + 1) * kSplitTile <= Columns || column < Columns;
-    const auto rows = static_cast<u32>(inside ? greater(from.valid.end - from.valid.begin, 0) : 0);
     const i64 stride = from.view.row_stride;
     const float* run = from.view.matrix<const float>(from.batch, from.head) + (from.sequence_row + row) * stride + column;
-    FOVEAL_UNROLL
-    for (int n = 0; n < kSplitTile / share.kRows; ++n, run += share.kRows * stride) {
-      share.at[n] = ptx::load_run_if(static_cast<u32>(row - from.valid.begin + n * share.kRows) < rows,
-                                     reinterpret_cast<const Floats4*>(run));
+    const auto load_rows = [&](auto is_valid) FOVEAL_LAMBDA {
+      FOVEAL_UNROLL
+      for (int n = 0; n < kSplitTile / share.kRows; ++n, run += share.kRows * stride)
+        share.at[n] = ptx::load_run_if(inside && is_valid(row + n * share.kRows), reinterpret_cast<const Floats4*>(run));
+    };
+    if (ptx::any(from.valid.covers({from.row, from.row + kSplitTile}))) {
+      load_rows([](int /*row*/) { return true; });
+    } else {
+      load_rows([&](int own) { return from.valid.contains(own); });
     }
   }
 
@@ -87,23 +93,49 @@ struct Delivery {
   }
 };
 
-template <int Stages, int Columns, class Source>
-Delivery(Pipeline<Stages>&, SplitTile<Columns>, Source) -> Delivery<Stages, Columns, Source>;
+template <int Stages, int Columns, class Source, class... Exists>
+Delivery(Pipeline<Stages>&, SplitTile<Columns>, Source, Exists...) -> Delivery<Stages, Columns, Source>;
 
-// Each slab is on its way while the one before is split.
-template <class... Deliveries>
-FOVEAL_INLINE void deliver(const Deliveries&... deliveries) {
-  constexpr int kSlabs = (Deliveries::kSlabs + ...);
-  const auto with_slab = [&](int slab, auto use) FOVEAL_LAMBDA {
-    ((slab >= 0 && slab < Deliveries::kSlabs ? use(deliveries, slab) : void(), slab -= Deliveries::kSlabs), ...);
-  };
-  SlabShare shares[2];
-  FOVEAL_UNROLL
-  for (int n = 0; n <= kSlabs; ++n) {
-    with_slab(n, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.load(shares[n % 2], slab); });
-    with_slab(n - 1, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.store(shares[(n + 1) % 2], slab); });
+// A warpgroup's registers for two slabs: each is on its way while the one before is split.
+class Conveyor {
+ public:
+  // Starts on the first tile of the next `finish`.
+  template <class First>
+  FOVEAL_INLINE void start(const First& first) {
+    first.load(shares_[0], 0);
   }
-}
+
+  // Delivers the tiles, and starts on `next`, if that is one.
+  template <class Next, class... Deliveries>
+  FOVEAL_INLINE void finish(const Next& next, const Deliveries&... deliveries) {
+    constexpr int kSlabs = (Deliveries::kSlabs + ...);
+    constexpr bool kOverlaps = kSlabs % 2 == 0;
+    const auto with_slab = [&](int slab, auto use) FOVEAL_LAMBDA {
+      ((slab >= 0 && slab < Deliveries::kSlabs ? use(deliveries, slab) : void(), slab -= Deliveries::kSlabs), ...);
+    };
+    FOVEAL_UNROLL
+    for (int n = 0; n < kSlabs; ++n) {
+      with_slab(n + 1, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.load(shares_[(n + 1) % 2], slab); });
+      if (kOverlaps && n + 1 == kSlabs) start(next);
+      with_slab(n, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.store(shares_[n % 2], slab); });
+    }
+    if (!kOverlaps) start(next);
+  }
+
+  template <class Tile>
+  static FOVEAL_INLINE void deliver(const Tile& tile) {
+    Conveyor conveyor;
+    conveyor.start(tile);
+    conveyor.finish(Nothing{}, tile);
+  }
+
+ private:
+  struct Nothing {
+    FOVEAL_INLINE void load(SlabShare& /*share*/, int /*slab*/) const {}
+  };
+
+  SlabShare shares_[2];
+};
 
 // The first warp tells all others of the block's lines, and the warpgroup calls `produce()` for each.
 template <bool Ragged, bool OfKeys, class Produce>

@@ -79,10 +79,12 @@ struct SplitOperand {
   using Piece = typename SplitTile<Columns>::Piece;
   u32 low;
 
-  // Through `uniform`, or the compiler would keep the descriptor of each step in a register, for ever.
   FOVEAL_INLINE explicit SplitOperand(SplitTile<Columns> tile, int column = 0) {
     const Piece first = tile.piece(0).from(0, column);
-    low = ptx::uniform(DepthDown ? first.depth_down().low : first.depth_across().low);
+    low = DepthDown ? first.depth_down().low : first.depth_across().low;
+    // Unless this is hidden from it, ptxas keeps a wide tile's descriptors from one step of a loop to the next,
+    // runs out of uniform registers, and then uses none.
+    if constexpr (Columns > kSplitTile) low = ptx::uniform(low + lane_index());
   }
   FOVEAL_INLINE u64 at(int piece, int depth) const {
     return Operand<Piece, DepthDown>{low + piece * (Piece::kBytes / 16)}.at_depth(depth);
@@ -92,15 +94,17 @@ struct SplitOperand {
 // Starts one group, with a call of `multiply(left piece, right piece, depth, accumulate)` for each step.
 template <int Depth, class Multiply>
 FOVEAL_INLINE void start_terms(Multiply multiply) {
-  constexpr int kLeft[] = {2, 0, 1, 1, 0, 0};
-  constexpr int kRight[] = {0, 2, 1, 0, 1, 0};
   ptx::wgmma_fence();
   FOVEAL_UNROLL
-  for (int term = 0; term < 6; ++term) {
-    FOVEAL_UNROLL
-    for (int depth = 0; depth < Depth; depth += 16)
-      multiply(kLeft[term], kRight[term], depth, term > 0 || depth > 0);
+  for (int depth = 0; depth < Depth; depth += 16) {
+    multiply(2, 0, depth, depth > 0);
+    multiply(1, 0, depth, true);
+    multiply(1, 1, depth, true);
+    multiply(0, 1, depth, true);
+    multiply(0, 2, depth, true);
   }
+  FOVEAL_UNROLL
+  for (int depth = 0; depth < Depth; depth += 16) multiply(0, 0, depth, true);
   ptx::wgmma_commit();
 }
 

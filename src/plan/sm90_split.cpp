@@ -72,13 +72,16 @@ class SplitPass : Sm90Pass {
     if (query.seq_q <= kSplitTile) c.team.consumers = 1;
     if (c.team.consumers == 1 && narrow) c.team.blocks_per_sm = 2;
     c.k_stages = c.v_stages = narrow && c.team.blocks_per_sm == 1 ? 2 : 1;
-    c.held_pieces = narrow ? kPieces : 1;
+    c.own_queries = int{c.team.consumers == 1};
+    c.overlaps = int{narrow && c.team.consumers == 2};
+    c.held_pieces = c.team.blocks_per_sm == 2 ? 0 : narrow ? 2 : 1;
+    if (c.team.blocks_per_sm == 2) c.team.producer_registers = 112;
     if (is_heavy(query, variant_)) c.held_pieces /= 2;
     c.short_tail = int{may_end_short(query.seq_kv)};
     override_members("forward.", {{"consumers", &c.team.consumers},
                                   {"blocks_per_sm", &c.team.blocks_per_sm},
                                   {"producer_registers", &c.team.producer_registers},
-                                  {"take_turns", &c.team.take_turns},
+                                  {"overlaps", &c.overlaps}, {"own_queries", &c.own_queries},
                                   {"k_stages", &c.k_stages},
                                   {"v_stages", &c.v_stages},
                                   {"held_pieces", &c.held_pieces},
@@ -89,21 +92,20 @@ class SplitPass : Sm90Pass {
 
   sm90::SplitBackwardConfig backward_config(const TileQuery& query, Wanted wanted) const {
     const bool narrow = std::max(query.dim, query.dim_v) <= kSplitTile;
-    sm90::SplitBackwardConfig c{{.producer_registers = 88}, query.dim, query.dim_v};
+    sm90::SplitBackwardConfig c{{.producer_registers = 104}, query.dim, query.dim_v};
     c.kv_stages = c.q_stages = narrow ? 2 : 1;
-    c.held_k = c.held_v = (narrow ? kPieces : 1) / (is_heavy(query, variant_) || variant_.softcap ? 2 : 1);
-    c.short_tail = int{may_end_short(query.seq_q)};
+    c.held_k = c.held_v = (narrow ? 2 : 0) / (is_heavy(query, variant_) || variant_.softcap ? 2 : 1);
+    c.own_queries = int{!narrow};
     const bool holds_all_keys = query.seq_kv > 0 && query.seq_kv <= kSplitTile && !variant_.ragged && !variant_.mapped;
     c.dq_route = !wanted.dq ? sm90::kNoDq : holds_all_keys ? sm90::kDqDirect : sm90::kDqSummed;
     c.makes_dk = int{wanted.dk};
     c.makes_dv = int{wanted.dv};
     override_members("backward.", {{"producer_registers", &c.team.producer_registers},
-                                   {"take_turns", &c.team.take_turns},
+                                   
                                    {"kv_stages", &c.kv_stages},
                                    {"q_stages", &c.q_stages},
                                    {"held_k", &c.held_k},
-                                   {"held_v", &c.held_v},
-                                   {"short_tail", &c.short_tail}});
+                                   {"held_v", &c.held_v}, {"own_queries", &c.own_queries}});
     if (!fits<sm90::SplitBackwardLayout>(c)) throw Unsupported("These tiles do not fit in shared memory.");
     return c;
   }
