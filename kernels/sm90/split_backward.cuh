@@ -90,19 +90,12 @@ class SplitBackwardConsumer : protected SplitBackwardBlock<C, V> {
                                                   this->keep_bits() + 16 * warp_ * (kSplitTile / 8));
   }
 
-  // sums += left * the ring's tile, which is then released.
-  template <bool Wanted, int Columns, class Left, int Stages>
-  static FOVEAL_INLINE void add_product(Fragment<Columns>& sums, Left& left, Pipeline<Stages>& pipeline,
-                                        SplitTile<Columns> ring) {
-    pipeline.wait_full();
+  template <bool Wanted, class Sums, class Left, int Stages, class Ring>
+  static FOVEAL_INLINE void add_if(Sums& sums, Left& left, Pipeline<Stages>& pipeline, Ring ring) {
     if constexpr (Wanted) {
-      for_slabs(
-          left, ring[pipeline.stage()], [&]() FOVEAL_LAMBDA { pipeline.release(); },
-          [&](const auto& part, int column) FOVEAL_LAMBDA {
-            FOVEAL_UNROLL
-            for (int e = 0; e < part.kSize; ++e) ptx::pin(sums[column / 2 + e] += part[e]);
-          });
+      add_product(sums, {1, 1}, left, pipeline, ring);
     } else {
+      pipeline.wait_full();
       pipeline.release();
     }
   }
@@ -148,10 +141,6 @@ class SplitWeights : SplitBackwardConsumer<C, V, Functions> {
  private:
   FOVEAL_INLINE void step() {
     this->advance();
-    if constexpr (C.own_queries != 0) {
-      auto writer = q;
-      Conveyor::deliver(this->queries(writer, this->q_tiles, this->problem.q, this->step_));
-    }
     Scores scores;
     notes.wait_full();
     const typename Base::Lse lse(this->stats());  // before the products crowd shared memory
@@ -163,7 +152,7 @@ class SplitWeights : SplitBackwardConsumer<C, V, Functions> {
     if (this->next_.done()) k.release();
 
     typename Base::Memory unused;
-    SplitFragment<kSplitTile> pieces;
+    SplitFragment<kSplitTile, C.pieces> pieces;
     if constexpr (Base::kPassesProducts) pass(scores);
     this->weigh(scores, unused, lse);
     Scores kept = scores;
@@ -172,9 +161,10 @@ class SplitWeights : SplitBackwardConsumer<C, V, Functions> {
       pieces.split(kept);
       pieces.pin();
     }
+    this->notes.fence_schedule();  // or all that would sink below the barrier
     if constexpr (!Base::kPassesProducts) pass(scores);
     this->meet();
-    this->template add_product<C.makes_dv != 0>(dv_, pieces, this->dout, this->dout_tiles);
+    this->template add_if<C.makes_dv != 0>(dv_, pieces, this->dout, this->dout_tiles);
     notes.release();
   }
 
@@ -235,7 +225,7 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
     k.wait_full();
     if constexpr (kMakesDq) {
       sync_consumer(1);
-      start_down(dq_, this->ds_tile, this->k_tiles[k.stage()], 0);
+      start_down(dq_, this->ds_tile, this->k_tiles[k.stage()]);
     }
   }
   FOVEAL_INLINE void start_dp() {
@@ -251,7 +241,7 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
     Scores weights;
     Scores ds = dp_;
     typename Base::Memory memory;
-    SplitFragment<kSplitTile> pieces;
+    SplitFragment<kSplitTile, C.pieces> pieces;
     notes.wait_full();
     this->meet();
     take(weights);
@@ -264,7 +254,7 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
       ptx::sync_warp();
       this->ds_tile.write(warp_, pieces);
     }
-    this->template add_product<C.makes_dk != 0>(dk_, pieces, this->q, this->q_tiles);
+    this->template add_if<C.makes_dk != 0>(dk_, pieces, this->q, this->q_tiles);
     notes.release_after_loads();  // whose fence also shows dS to the tensor cores
   }
 

@@ -28,11 +28,11 @@ struct SplitBackwardBlock {
   const CommonParams& common = params.common;
   const Problem& problem = common.problem;
   const u32 base = ptx::shared_base();
-  const SplitTile<C.dim> k_tiles{base + kLayout.k};
-  const SplitTile<C.dim_v> v_tiles{base + kLayout.v};
-  const SplitTile<C.dim> q_tiles{base + kLayout.q};
-  const SplitTile<C.dim_v> dout_tiles{base + kLayout.dout};
-  const SplitTile<kSplitTile> ds_tile{base + kLayout.ds};
+  const SplitTile<C.dim, C.pieces> k_tiles{base + kLayout.k};
+  const SplitTile<C.dim_v, C.pieces> v_tiles{base + kLayout.v};
+  const SplitTile<C.dim, C.pieces> q_tiles{base + kLayout.q};
+  const SplitTile<C.dim_v, C.pieces> dout_tiles{base + kLayout.dout};
+  const SplitTile<kSplitTile, C.pieces> ds_tile{base + kLayout.ds};
   WorkQueue<SplitLine> lines{base + kLayout.control};
   Pipeline<C.kv_stages> k{base + kLayout.control, 1};
   Pipeline<C.kv_stages> v{base + kLayout.control, 2};
@@ -61,15 +61,6 @@ struct SplitBackwardBlock {
     return step.done() ? first_step_from(step.head + 1) : step;
   }
 
-  template <int Stages, int Columns>
-  FOVEAL_INLINE auto queries(Pipeline<Stages>& writer, SplitTile<Columns> ring, const View& view, const Step& step) const {
-    return Delivery{writer, ring,
-                    [this, &view, head = step.head, query = step.first_query()]() FOVEAL_LAMBDA {
-                      return lines.read().template queries<V>(problem, view, head, query);
-                    },
-                    !step.done()};
-  }
-
   FOVEAL_INLINE void produce_line(int warp) {
     const auto keys = [&](auto& writer, auto ring, const View& view) FOVEAL_LAMBDA {
       return Delivery{writer, ring, [&]() FOVEAL_LAMBDA {
@@ -77,21 +68,24 @@ struct SplitBackwardBlock {
                         return line.keys<V>(problem, view, line.item.head, line.item.tile * kSplitTile);
                       }};
     };
+    const auto queries = [&](auto& writer, auto ring, const View& view, const Step& step) FOVEAL_LAMBDA {
+      return Delivery{writer, ring,
+                      [this, &view, head = step.head, query = step.first_query()]() FOVEAL_LAMBDA {
+                        return lines.read().template queries<V>(problem, view, head, query);
+                      },
+                      !step.done()};
+    };
     const auto dout_of = [&](const Step& step) FOVEAL_LAMBDA { return queries(dout, dout_tiles, params.gradients.out, step); };
     Step step = first_step();
     if (step.done()) return;
     Conveyor conveyor;
     conveyor.start(keys(v, v_tiles, problem.v));
-    conveyor.finish(dout_of(step), keys(v, v_tiles, problem.v), keys(k, k_tiles, problem.k));
+    conveyor.template finish<C.team.take_turns>(dout_of(step), keys(v, v_tiles, problem.v), keys(k, k_tiles, problem.k));
     while (!step.done()) {
       const Step here = step;
       step = step_after(step);
       produce_notes(here, warp);
-      if constexpr (C.own_queries != 0) {
-        conveyor.finish(dout_of(step), dout_of(here));
-      } else {
-        conveyor.finish(dout_of(step), dout_of(here), queries(q, q_tiles, problem.q, here));
-      }
+      conveyor.template finish<C.team.take_turns>(dout_of(step), dout_of(here), queries(q, q_tiles, problem.q, here));
     }
   }
 

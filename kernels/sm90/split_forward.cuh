@@ -1,8 +1,8 @@
 // The Hopper forward kernel for float32. Blocks are persistent, and take one line at a time: a tile of queries
 // with all the key tiles that it sees.
 //
-// The producer splits Q, K and V into pieces. Each consumer owns 64 queries, and does one thing at a time: its
-// products are six times as long as in 16 bits, so another consumer's always cover its softmax.
+// The producer splits K and V into pieces. Each consumer splits its own 64 queries, and then does one thing at
+// a time: its products are so long that the other's cover its softmax.
 #pragma once
 
 #include "core/keep_bits.cuh"
@@ -22,17 +22,17 @@ struct SplitForwardBlock {
   const CommonParams& common;
   const Problem& problem = common.problem;
   const u32 base = ptx::shared_base();
-  const SplitTile<C.dim> q_tiles{base + kLayout.q};
-  const SplitTile<C.dim> k_tiles{base + kLayout.k};
-  const SplitTile<C.dim_v> v_tiles{base + kLayout.v};
+  const SplitTile<C.dim, C.pieces> k_tiles{base + kLayout.k};
+  const SplitTile<C.dim_v, C.pieces> v_tiles{base + kLayout.v};
   WorkQueue<SplitLine> lines{base + kLayout.control};
-  Pipeline<kConsumers> q{base + kLayout.control, 1};  // a stage for each
-  Pipeline<C.k_stages> k{base + kLayout.control, 2};
-  Pipeline<C.v_stages> v{base + kLayout.control, 3};
+  Pipeline<C.k_stages> k{base + kLayout.control, 1};
+  Pipeline<C.v_stages> v{base + kLayout.control, 2};
+
+  FOVEAL_INLINE Pipeline<1> queries_of(int consumer) const { return {base + kLayout.control, 3 + consumer}; }
 
   FOVEAL_INLINE void initialise() const {
     lines.initialise(1, 4 + 4 * kConsumers);
-    q.initialise(4, 4);
+    for (int consumer = 0; consumer < kConsumers; ++consumer) queries_of(consumer).initialise(4, 4);
     k.initialise(4, 4 * kConsumers);
     v.initialise(4, 4 * kConsumers);
     ptx::fence_mbarrier_init();
@@ -44,14 +44,6 @@ struct SplitForwardBlock {
     return Walk<V.mapped>::over(line.sequence.keys_of_any({query, query + C.tile_q()}), kSplitTile,
                                 common.tile_map.line(batch_index<V>(problem, item.batch), item.head, item.line))
         .uniform();
-  }
-
-  FOVEAL_INLINE auto queries(Pipeline<kConsumers>& writer, int consumer) const {
-    return Delivery{writer, q_tiles, [this, consumer]() FOVEAL_LAMBDA {
-                      const SplitLine line = lines.read();
-                      return line.queries<V>(problem, problem.q, line.item.head,
-                                             line.item.tile * C.tile_q() + consumer * kGroupRows);
-                    }};
   }
 
   FOVEAL_INLINE void produce_line() {
@@ -66,17 +58,11 @@ struct SplitForwardBlock {
     auto walk = walk_of(lines.read());
     if (walk.done()) return;
     Conveyor conveyor;
-    if constexpr (C.own_queries != 0) {
-      conveyor.start(keys(k, k_tiles, problem.k, walk));
-    } else {
-      static_assert(kConsumers == 2);
-      conveyor.start(queries(q, 0));
-      conveyor.finish(keys(k, k_tiles, problem.k, walk), queries(q, 0), queries(q, 1));
-    }
+    conveyor.start(keys(k, k_tiles, problem.k, walk));
     while (!walk.done()) {
       auto here = walk;
       walk.next();
-      conveyor.finish(keys(k, k_tiles, problem.k, walk), keys(k, k_tiles, problem.k, here),
+      conveyor.template finish<C.team.take_turns>(keys(k, k_tiles, problem.k, walk), keys(k, k_tiles, problem.k, here),
                       keys(v, v_tiles, problem.v, here));
     }
   }
@@ -85,13 +71,11 @@ struct SplitForwardBlock {
 template <SplitForwardConfig C, Variant V, class Functions>
 class SplitForwardConsumer : SplitForwardBlock<C, V> {
   using Block = SplitForwardBlock<C, V>;
-  using Block::common, Block::k, Block::lines, Block::problem, Block::q, Block::v;
+  using Block::common, Block::k, Block::lines, Block::problem, Block::v;
 
  public:
   FOVEAL_INLINE SplitForwardConsumer(const Block& block, int warp)
-      : Block(block), warp_(warp), consumer_(warp / 4) {
-    for (int other = 0; other < consumer_; ++other) q.advance();
-  }
+      : Block(block), warp_(warp) {}
 
   FOVEAL_INLINE void run() {
     lines.for_each([&](const SplitLine& line) FOVEAL_LAMBDA {
@@ -104,8 +88,6 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
   }
 
  private:
-  static constexpr bool kHoldsQ = C.held_pieces == kPieces;
-
   FOVEAL_INLINE int first_query(const SplitLine& line) const { return line.item.tile * C.tile_q() + 16 * warp_; }
   FOVEAL_INLINE int first_key() const { return walk_.tile * kSplitTile; }
 
@@ -113,125 +95,51 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
     const Sequence& sequence = line.sequence;
     const int query = first_query(line);
     const int corner = query - warp_ % 4 * 16;
-    seen_keys_ = uniform(sequence.keys_of_any({corner, corner + kGroupRows}));
+    const Range seen = uniform(sequence.keys_of_any({corner, corner + kGroupRows}));
     // Rows past the sequence's end are never written, so they need no mask.
     clear_keys_ = uniform(sequence.keys_of_all({query, lesser(query + 16, sequence.q_rows)}));
     if constexpr (V.dropout) stream_ = stream_of(problem, line.item.batch, line.item.head);
-    if constexpr (C.own_queries != 0) {
-      auto writer = q;
-      Conveyor::deliver(this->queries(writer, consumer_));
-    }
-    q.wait_full();
-    this->q_tiles[consumer_].read(warp_ % 4, held_q_);
-    if constexpr (kHoldsQ) release_queries();
-    for (next_ = walk_; !next_.done();) {
-      const int keys = keys_of_next();
-      advance();
-      if (keys == kSplitTile) {
-        attend<kSplitTile>();
-      } else if (C.short_tail != 0 && keys > 0) {
-        attend<16>();
-      } else {
-        skip();
-      }
-    }
-  }
-
-  // How many of the next tile's keys the consumer multiplies.
-  FOVEAL_INLINE int keys_of_next() const {
-    const int key = next_.tile * kSplitTile;
-    if (next_.done() || greater(key, seen_keys_.begin) >= lesser(key + kSplitTile, seen_keys_.end)) return 0;
-    return C.short_tail != 0 && seen_keys_.end <= key + 16 ? 16 : kSplitTile;
-  }
-  FOVEAL_INLINE void advance() {
-    walk_ = next_;
-    next_.next();
-  }
-
-  FOVEAL_INLINE void release_queries() {
-    q.release();
-    FOVEAL_UNROLL
-    for (int other = 1; other < Block::kConsumers; ++other) q.advance();
-  }
-  FOVEAL_INLINE void release_keys() {
-    k.release();
-    if (!kHoldsQ && next_.done()) release_queries();
-  }
-
-  // A tile that only other consumers see.
-  FOVEAL_INLINE void skip() {
-    k.wait_full();
-    release_keys();
-    v.wait_full();
-    v.release();
-  }
-
-  // To this tile, and if the consumer overlaps, to the whole ones that follow.
-  template <int Keys>
-  FOVEAL_INLINE void attend() {
-    Fragment<Keys> scores;
-    SplitFragment<Keys> weights;
-    start_scores(scores);
-    weigh<0>(scores, carry_);
-    weights.split(scores);
-    if constexpr (C.overlaps != 0 && Keys == kSplitTile) {
-      while (keys_of_next() == kSplitTile) {
-        Fragment<C.dim_v> part;
-        float carry[2];
-        advance();
-        weights.pin();
-        start_scores(scores);
+    auto writer = q_;
+    Conveyor::deliver(Delivery{writer, q_tile_, [&]() FOVEAL_LAMBDA {
+                                 return line.queries<V>(problem, problem.q, line.item.head, corner);
+                               }});
+    q_.wait_full();
+    q_tile_.read(warp_ % 4, held_q_);
+    for (; !walk_.done(); walk_.next()) {
+      k.wait_full();
+      if (greater(first_key(), seen.begin) >= lesser(first_key() + kSplitTile, seen.end)) {
+        k.release();
         v.wait_full();
-        start_down(part, weights, this->v_tiles[v.stage()], 0);
-        weigh<1>(scores, carry);
-        v.fence_schedule();  // or the wait would rise above the exponentials
-        await<0>(part);
-        weights.pin();
         v.release();
-        add_part(part, 0);
-        weights.split(scores);
-        carry_[0] = carry[0];
-        carry_[1] = carry[1];
+      } else if (C.short_tail != 0 && seen.end <= first_key() + 16) {
+        step<16>();
+      } else {
+        step<kSplitTile>();
       }
     }
-    weights.pin();
-    v.wait_full();
-    for_slabs(
-        weights, this->v_tiles[v.stage()], [&]() FOVEAL_LAMBDA { v.release(); },
-        [&](const auto& part, int column) FOVEAL_LAMBDA { add_part(part, column); });
+    q_.release();
   }
 
   template <int Keys>
-  FOVEAL_INLINE void start_scores(Fragment<Keys>& scores) {
-    k.wait_full();
-    start_across<false>(scores, this->q_tiles[consumer_], held_q_, this->k_tiles[k.stage()]);
-  }
-
-  // From the running product to weights. `Later` products have started since.
-  template <int Later, int Keys>
-  FOVEAL_INLINE void weigh(Fragment<Keys>& scores, float (&carry)[2]) {
+  FOVEAL_INLINE void step() {
+    Fragment<Keys> scores;
     KeepBits<Keys> keep;
+    start_across<false>(scores, q_tile_, held_q_, this->k_tiles[k.stage()]);
     if constexpr (V.dropout) {
       keep.template draw<V.dropout_straddles>(stream_, common.threshold, problem.offsets,
                                               first_query(lines.read()), first_key());
-      pin(keep);
+      pin(keep);  // drawn while the product runs
     }
-    await<Later>(scores);
-    release_keys();
+    await<0>(scores);
+    k.release();
+
+    float carry[2];
+    SplitFragment<Keys, C.pieces> weights;
     modify_scores(scores);
     softmax_.update(scores, common.factors.scale_log2, carry);
     if constexpr (V.dropout) keep.drop(scores);
-    pin(scores);
-  }
-
-  template <int Width>
-  FOVEAL_INLINE void add_part(const Fragment<Width>& part, int column) {
-    FOVEAL_UNROLL
-    for (int e = 0; e < Width / 2; ++e) {
-      float& sum = out_[column / 2 + e];
-      sum = ptx::fma(sum, carry_[half_of(e)], part[e]);
-      ptx::pin(sum);
-    }
+    weights.split(scores);
+    add_product(out_, carry, weights, v, this->v_tiles);
   }
 
   template <int Keys>
@@ -264,14 +172,14 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
     results.write_lse(problem, batch, head, first_row, rows);
   }
 
-  const int warp_, consumer_;  // counted among the consumers
-  Walk<V.mapped> walk_, next_;
-  Range seen_keys_;   // by some of the consumer's queries
-  Range clear_keys_;  // by all of the warp's
+  const int warp_;  // counted among the consumers
+  const SplitTile<C.dim, C.pieces> q_tile_ = SplitTile<C.dim, C.pieces>{this->base + Block::kLayout.q}[warp_ / 4];
+  Pipeline<1> q_ = this->queries_of(warp_ / 4);
+  Walk<V.mapped> walk_;
+  Range clear_keys_;  // that all the warp's queries see
   Words2 stream_;
   SplitFragment<round_up(C.dim, 16), C.held_pieces> held_q_;
   OnlineSoftmax<true> softmax_;
-  float carry_[2];  // for the output so far, once the latest weights are in it
   Fragment<C.dim_v> out_;
 };
 

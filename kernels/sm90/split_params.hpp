@@ -2,7 +2,7 @@
 //
 // A float32 is exactly the sum of three bfloat16 pieces, with the same range. Of the nine products of two
 // numbers' pieces, six are large enough to count, and wgmma makes those faster than mma.sync makes the three
-// that TF32 would need.
+// that TF32 would need. Where TF32 is allowed, two pieces and three products keep 16 bits.
 #pragma once
 
 #include "sm90/config.hpp"
@@ -10,22 +10,20 @@
 
 namespace foveal::sm90 {
 
-constexpr int kPieces = 3;
 constexpr int kSplitTile = kGroupRows;  // the side of every tile of scores, and the width of a slab
 constexpr int kSplitMaxDim = 2 * kSplitTile;
 
-FOVEAL_INLINE constexpr int split_bytes(int columns) {
-  return kPieces * tile_bytes(kSplitTile, round_up(columns, kSplitTile));
+FOVEAL_INLINE constexpr int split_bytes(int columns, int pieces) {
+  return pieces * tile_bytes(kSplitTile, round_up(columns, kSplitTile));
 }
 
 struct SplitForwardConfig {
   Team team;
   int dim = 0, dim_v = 0;
+  int pieces = 3;
   int k_stages = 1, v_stages = 1;
   int held_pieces = 0;  // of Q, in registers
   int short_tail = 0;   // a last tile of at most 16 keys has products of its own
-  int overlaps = 0;     // a consumer's softmax runs beside its own P·V
-  int own_queries = 0;  // consumers deliver them, while the producer starts on K
 
   FOVEAL_INLINE constexpr int tile_q() const { return team.consumers * kGroupRows; }
 };
@@ -35,18 +33,18 @@ struct SplitForwardLayout {
 
   FOVEAL_INLINE constexpr explicit SplitForwardLayout(const SplitForwardConfig& c)
       : q(0),
-        k(q + c.team.consumers * split_bytes(c.dim)),
-        v(k + c.k_stages * split_bytes(c.dim)),
-        control(v + c.v_stages * split_bytes(c.dim_v)),
+        k(q + c.team.consumers * split_bytes(c.dim, c.pieces)),
+        v(k + c.k_stages * split_bytes(c.dim, c.pieces)),
+        control(v + c.v_stages * split_bytes(c.dim_v, c.pieces)),
         bytes(control + kControlBytes) {}
 };
 
 struct SplitBackwardConfig {
   Team team;  // of two consumers
   int dim = 0, dim_v = 0;
+  int pieces = 3;
   int kv_stages = 1, q_stages = 1;
   int held_k = 0, held_v = 0;  // pieces in registers
-  int own_queries = 0;  // the first consumer delivers them
   int dq_route = kDqSummed;    // the sums are dQ itself
   int makes_dk = 1, makes_dv = 1;
 };
@@ -60,11 +58,11 @@ struct SplitBackwardLayout {
 
   FOVEAL_INLINE constexpr explicit SplitBackwardLayout(const SplitBackwardConfig& c)
       : k(0),
-        v(k + c.kv_stages * split_bytes(c.dim)),
-        q(v + c.kv_stages * split_bytes(c.dim_v)),
-        dout(q + c.q_stages * split_bytes(c.dim)),
-        ds(dout + c.q_stages * split_bytes(c.dim_v)),
-        notes(ds + split_bytes(kSplitTile)),
+        v(k + c.kv_stages * split_bytes(c.dim, c.pieces)),
+        q(v + c.kv_stages * split_bytes(c.dim_v, c.pieces)),
+        dout(q + c.q_stages * split_bytes(c.dim, c.pieces)),
+        ds(dout + c.q_stages * split_bytes(c.dim_v, c.pieces)),
+        notes(ds + split_bytes(kSplitTile, c.pieces)),
         control(notes + kNoteStages * kNoteBytes),
         bytes(control + kControlBytes) {}
 };

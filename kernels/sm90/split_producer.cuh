@@ -43,16 +43,16 @@ struct SlabShare {
 };
 
 // A tile on its way to the next buffer of a ring. `source()` is asked for each slab, which saves registers.
-template <int Stages, int Columns, class Source>
+template <int Stages, int Columns, int Pieces, class Source>
 struct Delivery {
-  static constexpr int kSlabs = SplitTile<Columns>::kSlabs;
+  static constexpr int kSlabs = SplitTile<Columns, Pieces>::kSlabs;
 
   Pipeline<Stages>& pipeline;
-  SplitTile<Columns> ring;
+  SplitTile<Columns, Pieces> ring;
   Source source;
   bool exists = true;  // else it is only named as the one that comes next
 
-  FOVEAL_INLINE void load(SlabShare& share, int slab) const {
+  FOVEAL_INLINE void load(SlabShare& share, int slab, bool may_hurry = true) const {
     if (!exists) return;
     const TileSource from = source();
     const int row = from.row + share.row();
@@ -65,7 +65,7 @@ struct Delivery {
       for (int n = 0; n < kSplitTile / share.kRows; ++n, run += share.kRows * stride)
         share.at[n] = ptx::load_run_if(inside && is_valid(row + n * share.kRows), reinterpret_cast<const Floats4*>(run));
     };
-    if (ptx::any(from.valid.covers({from.row, from.row + kSplitTile}))) {
+    if (ptx::any(may_hurry && from.valid.covers({from.row, from.row + kSplitTile}))) {
       load_rows([](int /*row*/) { return true; });
     } else {
       load_rows([&](int own) { return from.valid.contains(own); });
@@ -73,15 +73,15 @@ struct Delivery {
   }
 
   FOVEAL_INLINE void store(const SlabShare& share, int slab) const {
-    using Piece = typename SplitTile<Columns>::Piece;
+    using Piece = typename SplitTile<Columns, Pieces>::Piece;
     if (slab == 0) pipeline.wait_empty();
     const u32 corner = ring[pipeline.stage()].piece(0).address(share.row(), share.column());
     FOVEAL_UNROLL
     for (int n = 0; n < kSplitTile / share.kRows; ++n) {
-      const SplitPair left(share.at[n].x, share.at[n].y);
-      const SplitPair right(share.at[n].z, share.at[n].w);
+      const SplitPair<Pieces> left(share.at[n].x, share.at[n].y);
+      const SplitPair<Pieces> right(share.at[n].z, share.at[n].w);
       FOVEAL_UNROLL
-      for (int piece = 0; piece < kPieces; ++piece) {
+      for (int piece = 0; piece < Pieces; ++piece) {
         ptx::store_shared(corner + piece * Piece::kBytes + Piece::offset(n * share.kRows, slab * kSplitTile),
                           Words2{left.at[piece], right.at[piece]});
       }
@@ -93,8 +93,8 @@ struct Delivery {
   }
 };
 
-template <int Stages, int Columns, class Source, class... Exists>
-Delivery(Pipeline<Stages>&, SplitTile<Columns>, Source, Exists...) -> Delivery<Stages, Columns, Source>;
+template <int Stages, int Columns, int Pieces, class Source, class... Exists>
+Delivery(Pipeline<Stages>&, SplitTile<Columns, Pieces>, Source, Exists...) -> Delivery<Stages, Columns, Pieces, Source>;
 
 // A warpgroup's registers for two slabs: each is on its way while the one before is split.
 class Conveyor {
@@ -106,7 +106,7 @@ class Conveyor {
   }
 
   // Delivers the tiles, and starts on `next`, if that is one.
-  template <class Next, class... Deliveries>
+  template <int Landed = 0, class Next, class... Deliveries>
   FOVEAL_INLINE void finish(const Next& next, const Deliveries&... deliveries) {
     constexpr int kSlabs = (Deliveries::kSlabs + ...);
     constexpr bool kOverlaps = kSlabs % 2 == 0;
@@ -115,8 +115,9 @@ class Conveyor {
     };
     FOVEAL_UNROLL
     for (int n = 0; n < kSlabs; ++n) {
-      with_slab(n + 1, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.load(shares_[(n + 1) % 2], slab); });
-      if (kOverlaps && n + 1 == kSlabs) start(next);
+      const bool landed = Landed == 0 || ptx::as_bits(shares_[n % 2].at[7].w) != ~0U;
+      with_slab(n + 1, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.load(shares_[(n + 1) % 2], slab, landed); });
+      if (kOverlaps && n + 1 == kSlabs) next.load(shares_[0], 0, landed);
       with_slab(n, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.store(shares_[n % 2], slab); });
     }
     if (!kOverlaps) start(next);
@@ -131,7 +132,7 @@ class Conveyor {
 
  private:
   struct Nothing {
-    FOVEAL_INLINE void load(SlabShare& /*share*/, int /*slab*/) const {}
+    FOVEAL_INLINE void load(SlabShare& /*share*/, int /*slab*/, bool = true) const {}
   };
 
   SlabShare shares_[2];

@@ -12,30 +12,31 @@ namespace foveal::sm90 {
 
 // The pieces of two numbers, largest first. An infinity ends up in the last alone, which meets only the other
 // operand's first: in a product with the rest it would give NaN.
+template <int Pieces>
 struct SplitPair {
-  u32 at[kPieces];
+  u32 at[Pieces];
 
   FOVEAL_INLINE SplitPair(float x, float y) {
     FOVEAL_UNROLL
-    for (int piece = 0; piece < kPieces - 1; ++piece) {
+    for (int piece = 0; piece < Pieces - 1; ++piece) {
       at[piece] = ptx::pack_finite_bf16(x, y);
       const Floats2 taken = ptx::unpack<bf16>(at[piece]);
       x -= taken.x;
       y -= taken.y;
     }
-    at[kPieces - 1] = ptx::pack<bf16>(x, y);
+    at[Pieces - 1] = ptx::pack<bf16>(x, y);
   }
 };
 
-// The first `Count` pieces of a warp's 16 rows, in registers.
-template <int Columns, int Count = kPieces>
+// A warp's 16 rows in registers, as all their pieces or the first few.
+template <int Columns, int Count>
 struct SplitFragment {
   PackedFragment<bf16, Columns> pieces[greater(Count, 1)];
 
   FOVEAL_INLINE void split(const Fragment<Columns>& from) {
     FOVEAL_UNROLL
     for (int w = 0; w < Columns / 4; ++w) {
-      const SplitPair pair(from[2 * w], from[2 * w + 1]);
+      const SplitPair<Count> pair(from[2 * w], from[2 * w + 1]);
       FOVEAL_UNROLL
       for (int piece = 0; piece < Count; ++piece) pieces[piece].at[w] = pair.at[piece];
     }
@@ -47,17 +48,16 @@ struct SplitFragment {
 };
 
 // 64 rows in shared memory, as a tile for each piece.
-template <int Columns>
+template <int Columns, int Pieces>
 struct SplitTile {
   using Piece = SharedTile<kSplitTile, round_up(Columns, kSplitTile)>;
-  static constexpr int kColumns = Columns;
   static constexpr int kDepth = round_up(Columns, 16);
   static constexpr int kSlabs = Piece::kSlabs;
 
   u32 base;
 
   // Buffer `number` of a ring that starts here.
-  FOVEAL_INLINE SplitTile operator[](int number) const { return {base + number * split_bytes(Columns)}; }
+  FOVEAL_INLINE SplitTile operator[](int number) const { return {base + number * split_bytes(Columns, Pieces)}; }
   FOVEAL_INLINE Piece piece(int number) const { return Piece{base}[number]; }
 
   // The warp's 16 rows.
@@ -67,24 +67,24 @@ struct SplitTile {
     for (int n = 0; n < Count; ++n) piece(n).template read<false>(16 * warp, fragment.pieces[n]);
   }
   template <int Width>
-  FOVEAL_INLINE void write(int warp, const SplitFragment<Width>& fragment) const {
+  FOVEAL_INLINE void write(int warp, const SplitFragment<Width, Pieces>& fragment) const {
     FOVEAL_UNROLL
-    for (int n = 0; n < kPieces; ++n) piece(n).template write<false>(16 * warp, fragment.pieces[n]);
+    for (int n = 0; n < Pieces; ++n) piece(n).template write<false>(16 * warp, fragment.pieces[n]);
   }
 };
 
 // A split tile as wgmma reads it.
-template <int Columns, bool DepthDown>
+template <class Tile, bool DepthDown>
 struct SplitOperand {
-  using Piece = typename SplitTile<Columns>::Piece;
+  using Piece = typename Tile::Piece;
   u32 low;
 
-  FOVEAL_INLINE explicit SplitOperand(SplitTile<Columns> tile, int column = 0) {
+  FOVEAL_INLINE explicit SplitOperand(Tile tile, int column = 0) {
     const Piece first = tile.piece(0).from(0, column);
     low = DepthDown ? first.depth_down().low : first.depth_across().low;
     // Unless this is hidden from it, ptxas keeps a wide tile's descriptors from one step of a loop to the next,
     // runs out of uniform registers, and then uses none.
-    if constexpr (Columns > kSplitTile) low = ptx::uniform(low + lane_index());
+    if constexpr (Tile::kSlabs > 1) low = ptx::uniform(low + lane_index());
   }
   FOVEAL_INLINE u64 at(int piece, int depth) const {
     return Operand<Piece, DepthDown>{low + piece * (Piece::kBytes / 16)}.at_depth(depth);
@@ -92,16 +92,18 @@ struct SplitOperand {
 };
 
 // Starts one group, with a call of `multiply(left piece, right piece, depth, accumulate)` for each step.
-template <int Depth, class Multiply>
+template <int Depth, int Pieces, class Multiply>
 FOVEAL_INLINE void start_terms(Multiply multiply) {
   ptx::wgmma_fence();
   FOVEAL_UNROLL
   for (int depth = 0; depth < Depth; depth += 16) {
-    multiply(2, 0, depth, depth > 0);
-    multiply(1, 0, depth, true);
-    multiply(1, 1, depth, true);
+    if constexpr (Pieces == 3) {
+      multiply(2, 0, depth, depth > 0);
+      multiply(0, 2, depth, true);
+      multiply(1, 1, depth, true);
+    }
+    multiply(1, 0, depth, Pieces == 3 || depth > 0);
     multiply(0, 1, depth, true);
-    multiply(0, 2, depth, true);
   }
   FOVEAL_UNROLL
   for (int depth = 0; depth < Depth; depth += 16) multiply(0, 0, depth, true);
@@ -110,12 +112,12 @@ FOVEAL_INLINE void start_terms(Multiply multiply) {
 
 // d = a * b^T, where `held` has the first pieces of `a`. With Swapped, and the two matrices exchanged, it gives
 // the transpose bit for bit.
-template <bool Swapped, int Width, int Columns, int Depth, int Held>
-FOVEAL_INLINE void start_across(Fragment<Width>& d, SplitTile<Columns> a, SplitFragment<Depth, Held>& held,
-                                SplitTile<Columns> b) {
-  const SplitOperand<Columns, false> left(a);
-  const SplitOperand<Columns, false> right(b);
-  start_terms<Depth>([&](int first, int second, int depth, bool accumulate) FOVEAL_LAMBDA {
+template <bool Swapped, int Width, int Columns, int Pieces, int Depth, int Held>
+FOVEAL_INLINE void start_across(Fragment<Width>& d, SplitTile<Columns, Pieces> a, SplitFragment<Depth, Held>& held,
+                                SplitTile<Columns, Pieces> b) {
+  const SplitOperand<decltype(a), false> left(a);
+  const SplitOperand<decltype(b), false> right(b);
+  start_terms<Depth, Pieces>([&](int first, int second, int depth, bool accumulate) FOVEAL_LAMBDA {
     const int of_a = Swapped ? second : first;
     const u64 from_b = right.at(Swapped ? first : second, depth);
     if (of_a < Held) {
@@ -128,40 +130,47 @@ FOVEAL_INLINE void start_across(Fragment<Width>& d, SplitTile<Columns> a, SplitF
 }
 
 // d = a * b, for the columns of `b` from `column`.
-template <int Width, int Depth, int Columns>
-FOVEAL_INLINE void start_down(Fragment<Width>& d, SplitFragment<Depth>& a, SplitTile<Columns> b, int column) {
-  const SplitOperand<Columns, true> right(b, column);
-  start_terms<Depth>([&](int of_a, int of_b, int depth, bool accumulate) FOVEAL_LAMBDA {
+template <int Width, int Depth, int Columns, int Pieces>
+FOVEAL_INLINE void start_down(Fragment<Width>& d, SplitFragment<Depth, Pieces>& a, SplitTile<Columns, Pieces> b, int column) {
+  const SplitOperand<decltype(b), true> right(b, column);
+  start_terms<Depth, Pieces>([&](int of_a, int of_b, int depth, bool accumulate) FOVEAL_LAMBDA {
     ptx::Wgmma<Width>::template from_registers<bf16, true>(d.at, a.pieces[of_a].at + depth / 4,
                                                            right.at(of_b, depth), accumulate);
   });
 }
 
-// d = a^T * b, likewise.
-template <int Width, int Columns>
-FOVEAL_INLINE void start_down(Fragment<Width>& d, SplitTile<kSplitTile> a, SplitTile<Columns> b, int column) {
-  const SplitOperand<kSplitTile, true> left(a);
-  const SplitOperand<Columns, true> right(b, column);
-  start_terms<kSplitTile>([&](int of_a, int of_b, int depth, bool accumulate) FOVEAL_LAMBDA {
-    ptx::Wgmma<Width>::template from_shared<bf16, true, true>(d.at, left.at(of_a, depth), right.at(of_b, depth),
+// d = a^T * b
+template <int Columns, int Pieces>
+FOVEAL_INLINE void start_down(Fragment<Columns>& d, SplitTile<kSplitTile, Pieces> a, SplitTile<Columns, Pieces> b) {
+  const SplitOperand<decltype(a), true> left(a);
+  const SplitOperand<decltype(b), true> right(b);
+  start_terms<kSplitTile, Pieces>([&](int of_a, int of_b, int depth, bool accumulate) FOVEAL_LAMBDA {
+    ptx::Wgmma<Columns>::template from_shared<bf16, true, true>(d.at, left.at(of_a, depth), right.at(of_b, depth),
                                                               accumulate);
   });
 }
 
-// Makes a * b a slab at a time, for `use(part, first column)`. It calls `done()` once it has read them both.
-template <int First = 0, class A, int Columns, class Done, class Use>
-FOVEAL_INLINE void for_slabs(A& a, SplitTile<Columns> b, Done done, Use use) {
+// sums = sums * carry + a * b, a slab at a time, where `b` is the ring's next tile, which it releases.
+template <int First = 0, int Columns, int Depth, int Pieces, int Stages>
+FOVEAL_INLINE void add_product(Fragment<Columns>& sums, const float (&carry)[2], SplitFragment<Depth, Pieces>& a,
+                               Pipeline<Stages>& pipeline, SplitTile<Columns, Pieces> ring) {
   constexpr bool kLast = First + kSplitTile >= Columns;
   Fragment<lesser(Columns - First, kSplitTile)> part;
-  start_down(part, a, b, First);
-  await<0>(part);
-  if constexpr (kLast) done();
-  use(part, First);
-  if constexpr (!kLast) {
-    for_slabs<First + kSplitTile>(a, b, done, use);
-  } else if constexpr (requires { a.pin(); }) {
+  if constexpr (First == 0) {
     a.pin();
+    pipeline.wait_full();
   }
+  start_down(part, a, ring[pipeline.stage()], First);
+  await<0>(part);
+  a.pin();
+  if constexpr (kLast) pipeline.release();
+  FOVEAL_UNROLL
+  for (int e = 0; e < part.kSize; ++e) {
+    float& sum = sums[First / 2 + e];
+    sum = ptx::fma(sum, carry[half_of(e)], part[e]);
+    ptx::pin(sum);
+  }
+  if constexpr (!kLast) add_product<First + kSplitTile>(sums, carry, a, pipeline, ring);
 }
 
 // Scales the first `rows` rows of a warp's fragment, and writes them, or adds them to what is there.

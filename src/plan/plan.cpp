@@ -11,7 +11,6 @@
 #include "plan/sm90.hpp"
 #include "plan/source.hpp"
 #include "plan/variant.hpp"
-#include "sm90/split_params.hpp"
 
 namespace foveal::plan {
 namespace {
@@ -45,10 +44,8 @@ bool sm90_takes(const Call& call, const DeviceFacts& device) {
       reason_sums_vary(call, false) != nullptr)
     return false;
   if (device.capability != 90) return false;
-  const int widest = std::max(problem.dim, problem.dim_v);
-  // Both passes take the same family, so that they round each score alike.
-  if (is_split(problem)) return widest <= sm90::kSplitMaxDim && !call.allow_tf32 && !call.deterministic;
-  return size_of(problem.q.type) == 2 && widest <= kSm90MaxDim;
+  if (is_split(problem)) return suits_sm90_split(call);
+  return size_of(problem.q.type) == 2 && std::max(problem.dim, problem.dim_v) <= kSm90MaxDim;
 }
 
 Plan plan_attention(const Call& call, const DeviceFacts& device, void* workspace) {

@@ -17,6 +17,8 @@ inline bool is_split(const Problem& problem) { return problem.q.type == Scalar::
 
 void plan_sm90_forward(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_backward(Plan& plan, const Call& call, const DeviceFacts& device);
+// The same for both passes, so that they round each score alike.
+bool suits_sm90_split(const Call& call);
 void plan_sm90_split(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_wide_forward(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_wide_backward(Plan& plan, const Call& call, const DeviceFacts& device);

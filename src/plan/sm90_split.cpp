@@ -8,13 +8,14 @@
 namespace foveal::plan {
 namespace {
 
-using sm90::kPieces, sm90::kSplitTile;
+using sm90::kSplitTile;
 
 class SplitPass : Sm90Pass {
  public:
   SplitPass(Plan& plan, const Call& call, const DeviceFacts& device) : Sm90Pass(plan, call, device) {
     variant_.exact_scores = true;  // an LSE in one float would lose more than float32 may
     plan.tile_q = plan.tile_kv = kSplitTile;
+    if (call.allow_tf32) plan.notes.emplace_back("products keep 16 bits of each operand, because the matmul setting allows TF32");
   }
 
   void add_forward() {
@@ -40,7 +41,7 @@ class SplitPass : Sm90Pass {
     const sm90::SplitBackwardConfig brief{.dim = config.dim, .dim_v = config.dim_v, .dq_route = config.dq_route};
     add_query_pass("prepare_split_backward", "sm90/split_backward_block.cuh",
                    literal("sm90::SplitBackwardConfig", brief), query_params, 4 * kSplitTile);
-    if (problem_.seq_kv > 0 && (wanted.ds || wanted.dv)) {
+    if (wanted.ds || wanted.dv) {
       sm90::SplitParams params{common_params(captured_sums_), gradients_, query_params.tiles};
       // Q, dQ and dO.
       const i64 bytes = 4LL * problem_.seq_q * (2 * problem_.dim + problem_.dim_v) * problem_.group.value;
@@ -66,22 +67,33 @@ class SplitPass : Sm90Pass {
     return has_room(device_, Layout(config).bytes, config.team.blocks_per_sm);
   }
 
+  // Sets one of the config's members, if there is room.
+  template <class Layout, class Config>
+  void grow(Config& config, int& stages, int wanted) const {
+    const int before = std::exchange(stages, wanted);
+    if (!fits<Layout>(config)) stages = before;
+  }
+
+  int pieces() const { return call_.allow_tf32 ? 2 : 3; }
+
+  // Of a consumer's own operand: as many as `registers` hold, beside what the hooks need.
+  int held_pieces(int columns, int registers, const TileQuery& query) const {
+    if (is_heavy(query, variant_) || variant_.softcap) registers /= 2;
+    return std::min(pieces(), registers / (round_up(columns, 16) / 4));
+  }
+
   sm90::SplitForwardConfig forward_config(const TileQuery& query) const {
     const bool narrow = std::max(query.dim, query.dim_v) <= kSplitTile;
-    sm90::SplitForwardConfig c{{.producer_registers = 88}, query.dim, query.dim_v};
-    if (query.seq_q <= kSplitTile) c.team.consumers = 1;
-    if (c.team.consumers == 1 && narrow) c.team.blocks_per_sm = 2;
-    c.k_stages = c.v_stages = narrow && c.team.blocks_per_sm == 1 ? 2 : 1;
-    c.own_queries = int{c.team.consumers == 1};
-    c.overlaps = int{narrow && c.team.consumers == 2};
-    c.held_pieces = c.team.blocks_per_sm == 2 ? 0 : narrow ? 2 : 1;
-    if (c.team.blocks_per_sm == 2) c.team.producer_registers = 112;
-    if (is_heavy(query, variant_)) c.held_pieces /= 2;
+    const bool alone = narrow && query.seq_q <= kSplitTile;  // two blocks then share a multiprocessor
+    sm90::SplitForwardConfig c{{alone ? 1 : 2, alone ? 2 : 1, 104}, query.dim, query.dim_v, pieces()};
+    c.held_pieces = held_pieces(c.dim, alone ? 16 : narrow ? 48 : 32, query);
     c.short_tail = int{may_end_short(query.seq_kv)};
-    override_members("forward.", {{"consumers", &c.team.consumers},
-                                  {"blocks_per_sm", &c.team.blocks_per_sm},
-                                  {"producer_registers", &c.team.producer_registers},
-                                  {"overlaps", &c.overlaps}, {"own_queries", &c.own_queries},
+    grow<sm90::SplitForwardLayout>(c, c.k_stages, 2);
+    grow<sm90::SplitForwardLayout>(c, c.v_stages, 2);
+    grow<sm90::SplitForwardLayout>(c, c.k_stages, 3);
+    grow<sm90::SplitForwardLayout>(c, c.v_stages, 3);
+    override_members("forward.", {{"producer_registers", &c.team.producer_registers},
+                                  {"take_turns", &c.team.take_turns},
                                   {"k_stages", &c.k_stages},
                                   {"v_stages", &c.v_stages},
                                   {"held_pieces", &c.held_pieces},
@@ -92,20 +104,21 @@ class SplitPass : Sm90Pass {
 
   sm90::SplitBackwardConfig backward_config(const TileQuery& query, Wanted wanted) const {
     const bool narrow = std::max(query.dim, query.dim_v) <= kSplitTile;
-    sm90::SplitBackwardConfig c{{.producer_registers = 104}, query.dim, query.dim_v};
-    c.kv_stages = c.q_stages = narrow ? 2 : 1;
-    c.held_k = c.held_v = (narrow ? 2 : 0) / (is_heavy(query, variant_) || variant_.softcap ? 2 : 1);
-    c.own_queries = int{!narrow};
-    const bool holds_all_keys = query.seq_kv > 0 && query.seq_kv <= kSplitTile && !variant_.ragged && !variant_.mapped;
+    sm90::SplitBackwardConfig c{{.producer_registers = 104}, query.dim, query.dim_v, pieces()};
+    c.held_k = held_pieces(c.dim, narrow ? 48 : 0, query);
+    c.held_v = held_pieces(c.dim_v, narrow ? 32 : 0, query);
+    grow<sm90::SplitBackwardLayout>(c, c.q_stages, 2);
+    grow<sm90::SplitBackwardLayout>(c, c.kv_stages, 2);
+    const bool holds_all_keys = query.seq_kv <= kSplitTile && !variant_.ragged && !variant_.mapped;
     c.dq_route = !wanted.dq ? sm90::kNoDq : holds_all_keys ? sm90::kDqDirect : sm90::kDqSummed;
     c.makes_dk = int{wanted.dk};
     c.makes_dv = int{wanted.dv};
     override_members("backward.", {{"producer_registers", &c.team.producer_registers},
-                                   
+                                   {"take_turns", &c.team.take_turns},
                                    {"kv_stages", &c.kv_stages},
                                    {"q_stages", &c.q_stages},
                                    {"held_k", &c.held_k},
-                                   {"held_v", &c.held_v}, {"own_queries", &c.own_queries}});
+                                   {"held_v", &c.held_v}});
     if (!fits<sm90::SplitBackwardLayout>(c)) throw Unsupported("These tiles do not fit in shared memory.");
     return c;
   }
@@ -125,6 +138,14 @@ class SplitPass : Sm90Pass {
 };
 
 }  // namespace
+
+// Their tiles are 64 by 64, and a narrow head is split as slowly as one of 64, so mma.sync is quicker on less.
+bool suits_sm90_split(const Call& call) {
+  const Problem& problem = call.problem;
+  const int widest = std::max(problem.dim, problem.dim_v);
+  const int shortest = std::min(problem.seq_q, problem.seq_kv) / (problem.packed() ? std::max(problem.batch, 1) : 1);
+  return widest > 16 && widest <= sm90::kSplitMaxDim && shortest > kSplitTile / 2 && !call.deterministic;
+}
 
 void plan_sm90_split(Plan& plan, const Call& call, const DeviceFacts& device) {
   SplitPass pass(plan, call, device);
