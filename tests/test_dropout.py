@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import emulator
 import foveal
-from support import FLOATS, Inaccurate, assert_same, check, run
+from support import FLOATS, assert_same, check, run
 
 # Seeds are fixed, so a bound of five standard deviations fails only for a reason.
 SIGMAS = 5
@@ -145,10 +145,8 @@ def with_one_key_ahead(backend, seq_q, seq_kv, dtype, lead, batch=1):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_gradients_vanish_where_one_key_has_all_the_weight(backend, request, dtype):
-    if dtype == torch.float32 and foveal.explain(*backend.qkv(dtype=dtype)).family in ("sm80", "sm90"):
-        request.applymarker(pytest.mark.xfail(raises=Inaccurate, reason="docs/api.md, Accuracy"))
-    for dropout in (0.6, 0.9, 0.99):
+def test_gradients_vanish_where_one_key_has_all_the_weight(backend, dtype):
+    for dropout in (0.3, 0.45, 0.6, 0.9, 0.99):
         check(*backend.qkv(1, 300, 1, heads=1, dtype=dtype), dropout=dropout, seed=1)
         if dtype != torch.float64:  # whose rule is relative to gradients that are all but 0
             check(*with_one_key_ahead(backend, 300, 200, dtype, lead=30), dropout=dropout, seed=2)
@@ -162,9 +160,7 @@ def test_much_dropout_does_not_magnify_the_rounding_of_a_weight(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_much_dropout_with_what_else_goes_into_delta(backend, monkeypatch, dtype):
-    if dtype == torch.float32:
-        monkeypatch.setenv("FOVEAL_KERNELS", "simt")
+def test_much_dropout_with_what_else_goes_into_delta(backend, dtype):
     check(
         *backend.qkv(2, 70, 150, heads=4, kv_heads=2, dtype=dtype),
         sinks=backend.randn(4, dtype=dtype) + 3,
@@ -183,7 +179,7 @@ def test_only_much_dropout_keeps_the_outputs_residual(backend):
     q, k, v = backend.qkv()
     if foveal.explain(q, k, v).family == "simt":
         pytest.skip("these kernels' names do not tell")
-    for dropout, expected in ((0.1, False), (0.5, False), (0.51, True), (1.0, False)):
+    for dropout, expected in ((0.1, False), (0.33, False), (0.34, True), (1.0, False)):
         kernels = foveal.explain(q.requires_grad_(), k, v, dropout=dropout).kernels
         assert any("precise" in name for name in kernels) == expected
 

@@ -66,8 +66,8 @@ struct Outputs {
   // scores huge (beside -1e9, a float32 `lse` alone has lost the sum), and for float32 or float64 inputs.
   std::optional<Tensor> lse_residual;
   // What rounding took from `out`, with its shape and type. Pass it to both passes for the effect of
-  // `precise=True`, as Python does for 16-bit inputs when `dropout` is above 0.5. The CPU has no need of it,
-  // and neither writes nor reads it.
+  // `precise=True`, as Python does for 16-bit inputs when `dropout` is above a third. The CPU has no need of
+  // it, and neither writes nor reads it.
   std::optional<Tensor> out_residual;
 };
 

@@ -64,6 +64,9 @@ FOVEAL_INLINE Floats4 load_run_if(bool wanted, const Floats4* pointer) {
   return v;
 }
 
+// Brings the 128 bytes around an element into L2.
+FOVEAL_INLINE void prefetch(const float* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
 // Reads L2, for data that another block wrote during this kernel.
 FOVEAL_INLINE Floats4 load_coherent(const Floats4* pointer) {
   Floats4 v;

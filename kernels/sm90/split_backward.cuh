@@ -210,14 +210,25 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
       differentiate_tile();
       if (this->next_.done()) break;
       start_dq();
-      start_dp();
-      await<1>(dq_);
-      send_dq();
+      if constexpr (C.team.take_turns % 4 < 2) {
+        start_dp();
+        await<1>(dq_);
+        this->free_buffer();
+        if constexpr (C.team.take_turns % 2 == 1) this->q.wait_full();
+        send_dq();
+      } else {
+        await<0>(dq_);
+        this->free_buffer();
+        if constexpr (C.team.take_turns % 2 == 1) this->q.wait_full();
+        send_dq();
+        start_dp();
+      }
       await<0>(dp_);
     }
     start_dq();
     await<0>(dq_);
     k.release();
+    this->free_buffer();
     send_dq();
   }
 
@@ -270,7 +281,6 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
   }
 
   FOVEAL_INLINE void send_dq() const {
-    this->free_buffer();
     if constexpr (kMakesDq) {
       const SplitLine line = this->lines.read();
       const View& dq = params.gradients.q;

@@ -68,24 +68,21 @@ struct SplitBackwardBlock {
                         return line.keys<V>(problem, view, line.item.head, line.item.tile * kSplitTile);
                       }};
     };
-    const auto queries = [&](auto& writer, auto ring, const View& view, const Step& step) FOVEAL_LAMBDA {
-      return Delivery{writer, ring,
-                      [this, &view, head = step.head, query = step.first_query()]() FOVEAL_LAMBDA {
-                        return lines.read().template queries<V>(problem, view, head, query);
-                      },
-                      !step.done()};
-    };
-    const auto dout_of = [&](const Step& step) FOVEAL_LAMBDA { return queries(dout, dout_tiles, params.gradients.out, step); };
     Step step = first_step();
+    const auto queries = [&](auto& writer, auto ring, const View& view) FOVEAL_LAMBDA {
+      return Delivery{writer, ring, [&]() FOVEAL_LAMBDA {
+                        return lines.read().template queries<V>(problem, view, step.head, step.first_query());
+                      }};
+    };
     if (step.done()) return;
-    Conveyor conveyor;
-    conveyor.start(keys(v, v_tiles, problem.v));
-    conveyor.template finish<C.team.take_turns>(dout_of(step), keys(v, v_tiles, problem.v), keys(k, k_tiles, problem.k));
-    while (!step.done()) {
-      const Step here = step;
-      step = step_after(step);
-      produce_notes(here, warp);
-      conveyor.template finish<C.team.take_turns>(dout_of(step), dout_of(here), queries(q, q_tiles, problem.q, here));
+    deliver(keys(v, v_tiles, problem.v), keys(k, k_tiles, problem.k));
+    for (; !step.done(); step = step_after(step)) {
+      produce_notes(step, warp);
+      if constexpr (C.team.take_turns >= 4) {
+        deliver(queries(q, q_tiles, problem.q), queries(dout, dout_tiles, params.gradients.out));
+      } else {
+        deliver(queries(dout, dout_tiles, params.gradients.out), queries(q, q_tiles, problem.q));
+      }
     }
   }
 

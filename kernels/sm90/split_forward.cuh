@@ -41,29 +41,32 @@ struct SplitForwardBlock {
   FOVEAL_INLINE Walk<V.mapped> walk_of(const SplitLine& line) const {
     const WorkItem& item = line.item;
     const int query = item.tile * C.tile_q();
-    return Walk<V.mapped>::over(line.sequence.keys_of_any({query, query + C.tile_q()}), kSplitTile,
-                                common.tile_map.line(batch_index<V>(problem, item.batch), item.head, item.line))
-        .uniform();
+    const TileBits* const bits = common.tile_map.line(batch_index<V>(problem, item.batch), item.head, item.line);
+    return Walk<V.mapped>::over(line.sequence.keys_of_any({query, query + C.tile_q()}), kSplitTile, bits).uniform();
   }
 
   FOVEAL_INLINE void produce_line() {
-    const auto keys = [&](auto& pipeline, auto ring, const View& view, Walk<V.mapped> at) FOVEAL_LAMBDA {
-      return Delivery{pipeline, ring,
-                      [this, &view, key = at.tile * kSplitTile]() FOVEAL_LAMBDA {
-                        const SplitLine line = lines.read();
-                        return line.keys<V>(problem, view, problem.group.quotient(line.item.head), key);
-                      },
-                      !at.done()};
-    };
-    auto walk = walk_of(lines.read());
-    if (walk.done()) return;
-    Conveyor conveyor;
-    conveyor.start(keys(k, k_tiles, problem.k, walk));
-    while (!walk.done()) {
-      auto here = walk;
-      walk.next();
-      conveyor.template finish<C.team.take_turns>(keys(k, k_tiles, problem.k, walk), keys(k, k_tiles, problem.k, here),
-                      keys(v, v_tiles, problem.v, here));
+    if constexpr (C.team.take_turns != 0) prefetch_queries();
+    for (auto walk = walk_of(lines.read()); !walk.done(); walk.next()) {
+      const auto keys = [&](auto& writer, auto ring, const View& view) FOVEAL_LAMBDA {
+        return Delivery{writer, ring, [&]() FOVEAL_LAMBDA {
+                          const SplitLine line = lines.read();
+                          return line.keys<V>(problem, view, problem.group.quotient(line.item.head), walk.tile * kSplitTile);
+                        }};
+      };
+      deliver(keys(k, k_tiles, problem.k), keys(v, v_tiles, problem.v));
+    }
+  }
+
+ private:
+  // The producer runs ahead, so the consumers then find them in L2.
+  FOVEAL_INLINE void prefetch_queries() const {
+    const SplitLine line = lines.read();
+    const TileSource from = line.queries<V>(problem, problem.q, line.item.head, line.item.tile * C.tile_q());
+    const int row = from.row + ptx::thread_index();
+    FOVEAL_UNROLL
+    for (int column = 0; column < C.dim; column += 32) {
+      if (ptx::thread_index() < C.tile_q() && from.valid.contains(row)) ptx::prefetch(from.at(row, column));
     }
   }
 };
@@ -100,7 +103,7 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
     clear_keys_ = uniform(sequence.keys_of_all({query, lesser(query + 16, sequence.q_rows)}));
     if constexpr (V.dropout) stream_ = stream_of(problem, line.item.batch, line.item.head);
     auto writer = q_;
-    Conveyor::deliver(Delivery{writer, q_tile_, [&]() FOVEAL_LAMBDA {
+    deliver(Delivery{writer, q_tile_, [&]() FOVEAL_LAMBDA {
                                  return line.queries<V>(problem, problem.q, line.item.head, corner);
                                }});
     q_.wait_full();

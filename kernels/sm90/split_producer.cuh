@@ -15,6 +15,10 @@ struct TileSource {
   int sequence_row;
   int row;  // in the sequence, as `valid` is
   Range valid;
+
+  FOVEAL_INLINE const float* at(int own_row, int column) const {
+    return view.matrix<const float>(batch, head) + (sequence_row + own_row) * view.row_stride + column;
+  }
 };
 
 // A tile of queries, or in the backward kernel of keys.
@@ -50,22 +54,20 @@ struct Delivery {
   Pipeline<Stages>& pipeline;
   SplitTile<Columns, Pieces> ring;
   Source source;
-  bool exists = true;  // else it is only named as the one that comes next
 
-  FOVEAL_INLINE void load(SlabShare& share, int slab, bool may_hurry = true) const {
-    if (!exists) return;
+  FOVEAL_INLINE void load(SlabShare& share, int slab) const {
     const TileSource from = source();
     const int row = from.row + share.row();
     const int column = slab * kSplitTile + share.column();
     const bool inside = (slab + 1) * kSplitTile <= Columns || column < Columns;
     const i64 stride = from.view.row_stride;
-    const float* run = from.view.matrix<const float>(from.batch, from.head) + (from.sequence_row + row) * stride + column;
+    const float* run = from.at(row, column);
     const auto load_rows = [&](auto is_valid) FOVEAL_LAMBDA {
       FOVEAL_UNROLL
       for (int n = 0; n < kSplitTile / share.kRows; ++n, run += share.kRows * stride)
         share.at[n] = ptx::load_run_if(inside && is_valid(row + n * share.kRows), reinterpret_cast<const Floats4*>(run));
     };
-    if (ptx::any(may_hurry && from.valid.covers({from.row, from.row + kSplitTile}))) {
+    if (ptx::any(from.valid.covers({from.row, from.row + kSplitTile}))) {
       load_rows([](int /*row*/) { return true; });
     } else {
       load_rows([&](int own) { return from.valid.contains(own); });
@@ -93,50 +95,22 @@ struct Delivery {
   }
 };
 
-template <int Stages, int Columns, int Pieces, class Source, class... Exists>
-Delivery(Pipeline<Stages>&, SplitTile<Columns, Pieces>, Source, Exists...) -> Delivery<Stages, Columns, Pieces, Source>;
+template <int Stages, int Columns, int Pieces, class Source>
+Delivery(Pipeline<Stages>&, SplitTile<Columns, Pieces>, Source) -> Delivery<Stages, Columns, Pieces, Source>;
 
-// A warpgroup's registers for two slabs: each is on its way while the one before is split.
-class Conveyor {
- public:
-  // Starts on the first tile of the next `finish`.
-  template <class First>
-  FOVEAL_INLINE void start(const First& first) {
-    first.load(shares_[0], 0);
-  }
-
-  // Delivers the tiles, and starts on `next`, if that is one.
-  template <int Landed = 0, class Next, class... Deliveries>
-  FOVEAL_INLINE void finish(const Next& next, const Deliveries&... deliveries) {
-    constexpr int kSlabs = (Deliveries::kSlabs + ...);
-    constexpr bool kOverlaps = kSlabs % 2 == 0;
-    const auto with_slab = [&](int slab, auto use) FOVEAL_LAMBDA {
-      ((slab >= 0 && slab < Deliveries::kSlabs ? use(deliveries, slab) : void(), slab -= Deliveries::kSlabs), ...);
-    };
-    FOVEAL_UNROLL
-    for (int n = 0; n < kSlabs; ++n) {
-      const bool landed = Landed == 0 || ptx::as_bits(shares_[n % 2].at[7].w) != ~0U;
-      with_slab(n + 1, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.load(shares_[(n + 1) % 2], slab, landed); });
-      if (kOverlaps && n + 1 == kSlabs) next.load(shares_[0], 0, landed);
-      with_slab(n, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.store(shares_[n % 2], slab); });
-    }
-    if (!kOverlaps) start(next);
-  }
-
-  template <class Tile>
-  static FOVEAL_INLINE void deliver(const Tile& tile) {
-    Conveyor conveyor;
-    conveyor.start(tile);
-    conveyor.finish(Nothing{}, tile);
-  }
-
- private:
-  struct Nothing {
-    FOVEAL_INLINE void load(SlabShare& /*share*/, int /*slab*/, bool = true) const {}
+// By a warpgroup. Each slab is on its way while the one before is split.
+template <class... Deliveries>
+FOVEAL_INLINE void deliver(const Deliveries&... deliveries) {
+  const auto with_slab = [&](int slab, auto use) FOVEAL_LAMBDA {
+    ((slab >= 0 && slab < Deliveries::kSlabs ? use(deliveries, slab) : void(), slab -= Deliveries::kSlabs), ...);
   };
-
-  SlabShare shares_[2];
-};
+  SlabShare shares[2];
+  FOVEAL_UNROLL
+  for (int n = 0; n <= (Deliveries::kSlabs + ...); ++n) {
+    with_slab(n, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.load(shares[n % 2], slab); });
+    with_slab(n - 1, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.store(shares[(n + 1) % 2], slab); });
+  }
+}
 
 // The first warp tells all others of the block's lines, and the warpgroup calls `produce()` for each.
 template <bool Ragged, bool OfKeys, class Produce>

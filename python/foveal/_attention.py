@@ -70,7 +70,7 @@ def attention(
         kv_offset: Added to the j that functions and dropout see.
         deterministic: Makes gradients repeat bit for bit. It defaults to torch's setting.
         precise: Keeps what rounding took from a 16-bit output, for the backward pass. It matters where
-            k and v both have a large mean. A dropout above 0.5 turns it on.
+            k and v both have a large mean. A dropout above a third turns it on.
         return_lse: Also return each row's log-sum-exp, [..., H, Sq], from before dropout.
 
     Returns:

@@ -170,7 +170,7 @@ def gather(
         check_is_function(score_mod)
         score_function = _add_function(trace_score(score_mod, real_dtype(q), q.device), q, tensors)
     # 1 / (1 - dropout) magnifies the output's rounding. A named limit would be symbolic under torch.compile.
-    if isinstance(dropout, Real) and 0.5 < float(dropout) < 1 and q.itemsize == 2:
+    if isinstance(dropout, Real) and 1 / 3 < float(dropout) < 1 and q.itemsize == 2:
         precise = True
     options = Options(
         *(layout, scale, causal, left, right, softcap, dropout, seed_number, q_offset, kv_offset),

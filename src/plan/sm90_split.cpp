@@ -86,7 +86,7 @@ class SplitPass : Sm90Pass {
     const bool narrow = std::max(query.dim, query.dim_v) <= kSplitTile;
     const bool alone = narrow && query.seq_q <= kSplitTile;  // two blocks then share a multiprocessor
     sm90::SplitForwardConfig c{{alone ? 1 : 2, alone ? 2 : 1, 104}, query.dim, query.dim_v, pieces()};
-    c.held_pieces = held_pieces(c.dim, alone ? 16 : narrow ? 48 : 32, query);
+    c.held_pieces = held_pieces(c.dim, alone ? 16 : 32, query);
     c.short_tail = int{may_end_short(query.seq_kv)};
     grow<sm90::SplitForwardLayout>(c, c.k_stages, 2);
     grow<sm90::SplitForwardLayout>(c, c.v_stages, 2);
@@ -105,7 +105,7 @@ class SplitPass : Sm90Pass {
   sm90::SplitBackwardConfig backward_config(const TileQuery& query, Wanted wanted) const {
     const bool narrow = std::max(query.dim, query.dim_v) <= kSplitTile;
     sm90::SplitBackwardConfig c{{.producer_registers = 104}, query.dim, query.dim_v, pieces()};
-    c.held_k = held_pieces(c.dim, narrow ? 48 : 0, query);
+    c.held_k = held_pieces(c.dim, narrow ? 48 : c.pieces == 2 ? 32 : 0, query);
     c.held_v = held_pieces(c.dim_v, narrow ? 32 : 0, query);
     grow<sm90::SplitBackwardLayout>(c, c.q_stages, 2);
     grow<sm90::SplitBackwardLayout>(c, c.kv_stages, 2);

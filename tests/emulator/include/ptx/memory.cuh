@@ -30,6 +30,7 @@ T load_if(bool wanted, const T* pointer) {
   return wanted ? load(pointer) : T{};
 }
 inline Floats4 load_run_if(bool wanted, const Floats4* pointer) { return load_if(wanted, pointer); }
+inline void prefetch(const float* pointer) { load(pointer); }
 inline Floats4 load_coherent(const Floats4* pointer) { return load(pointer); }
 
 // Threads change only inside the machine's calls, so every update is atomic.
