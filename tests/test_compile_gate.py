@@ -22,7 +22,7 @@ CAPABILITIES = (90,)
 # Each row of the tile tables, each route of dQ, and each option that adds code to the inner loop.
 COVERING = (
     *("d64-full-4k", "d128-causal-4k", "d256-causal-4k", "mla-192-128", "d72-4k", "vae-d512"),
-    *("vit-197-d64", "short-82-causal", "swin"),
+    *("vit-197-d64", "short-82-causal", "swin", "f32-64", "f32-197", "f32-4k-causal"),
     *("bias-grad-drop-1k", "t5-encoder", "bert-padded", "documents", "gemma2", "alibi"),
 )
 

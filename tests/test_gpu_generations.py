@@ -69,7 +69,7 @@ KINDS = (plain, options, functions, wide, serving, pieces)
 TARGETS = {
     (12, 60): {functions: torch.float64, serving: torch.bfloat16, pieces: torch.bfloat16},
     (12, 70): {plain: torch.float16},
-    (12, 90): {plain: torch.bfloat16, serving: torch.float16},
+    (12, 90): {plain: torch.bfloat16, functions: torch.float32, serving: torch.float16},
     (13, 75): {serving: torch.float16},
     (13, 80): {},
     (13, 89): {},

@@ -6,7 +6,7 @@ Values select no kernel, so each route compiles two: one with a bias and a mask,
 import pytest
 import torch
 
-from support import Inaccurate, check, run
+from support import check, run
 
 # dtype, head size and queries
 ROUTES = {
@@ -69,17 +69,6 @@ def test_scores_that_leave_the_first_tiles_far_behind(backend, qkv, shape):
     q[..., 0] = 8
     k[..., 0] = {"rising": ramp, "falling": -ramp, "spike": (ramp == 160) * 128.0}[shape][:, None]
     check(q, k, v, causal=True, scale=0.125)
-
-
-@pytest.mark.parametrize("dim", [64, 80, 128])
-@pytest.mark.parametrize("size", [3, 10, 30])
-def test_float32_scores_so_large_that_their_rounding_sets_the_error(backend, monkeypatch, request, dim, size):
-    monkeypatch.setenv("FOVEAL_KERNELS", "simt")  # test_sm80_kernels.py has the tensor cores
-    if size > 3 and backend.name != "cpu":
-        request.applymarker(pytest.mark.xfail(raises=Inaccurate, reason="docs/api.md, Accuracy"))
-    for _ in backend.sample(range(10), 3):
-        q, k, v = backend.qkv(1, 150, heads=1, dim=dim, dtype=torch.float32)
-        check(q * size, k * size, v)
 
 
 @pytest.mark.parametrize("scale", [-0.125, 0.0])

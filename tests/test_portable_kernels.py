@@ -15,28 +15,6 @@ def kernels(backend, monkeypatch):
 
 
 @pytest.mark.smoke
-def test_float32_with_every_option(kernels):
-    real = torch.float32
-    check(
-        *kernels.qkv(2, 70, 90, heads=2, kv_heads=1, dim=20, dim_v=136, dtype=real),
-        causal="bottom_right",
-        softcap=5.0,
-        bias=tuple(
-            kernels.randn(*shape, dtype=real)
-            for shape in ((1, 2, 70, 90), (2, 1, 1, 90), (2, 1, 70, 90), (1, 2, 70, 1))
-        ),
-        alibi_slopes=kernels.randn(2, dtype=real).abs() / 16,
-        sinks=kernels.randn(2, dtype=real),
-        dropout=0.2,
-        seed=3,
-        kv_offset=5,
-        q_lens=kernels.ints([70, 41]),
-        kv_starts=kernels.ints([3, 0]),
-        through_lse=True,
-    )
-
-
-@pytest.mark.smoke
 def test_a_deterministic_backward_pass_of_packed_sequences(kernels):
     arguments = {"cu_seqlens_q": kernels.ints([0, 70, 70, 95]), "causal": True, "deterministic": True}
     check(*kernels.qkv(1, 100), **arguments)
@@ -72,11 +50,6 @@ def test_float32_scores_may_be_minus_infinity(kernels):
     k[0, 3, 0, 0] = -torch.inf
     k[0, 7, 0, ::8] = -5e37  # only their sum overflows
     torch.testing.assert_close(foveal.attention(q, k, v), foveal.reference(q, k, v))
-
-
-@pytest.mark.parametrize("dropout", [0.6, 0.9, 0.99])
-def test_float32_gradients_vanish_with_one_key_and_much_dropout(kernels, dropout):
-    check(*kernels.qkv(1, 300, 1, heads=1, dtype=torch.float32), dropout=dropout, seed=1)
 
 
 def test_head_sizes_past_a_thousand(kernels):

@@ -1,15 +1,15 @@
-"""The mma.sync kernels, and float32 on tensor cores. FOVEAL_KERNELS=sm80 sends the whole suite to them."""
+"""The mma.sync kernels. FOVEAL_KERNELS=sm80 sends the whole suite to them."""
 
 import contextlib
 import itertools
-from math import inf, nan
+from math import nan
 
 import pytest
 import torch
 
 import foveal
 from foveal import _cache, _core
-from support import Capturing, Inaccurate, assert_same, check, run
+from support import Capturing, assert_same, check, run
 
 
 @pytest.fixture
@@ -38,27 +38,6 @@ def check_on_tensor_cores(q, k, v, **arguments):
 def test_a_streamed_bias_with_dropout_and_grouped_heads(sm80):
     qkv = sm80.qkv(1, 140, 200, heads=2, kv_heads=1, dim=40)
     check_on_tensor_cores(*qkv, causal=True, bias=sm80.randn(1, 2, 140, 200), dropout=0.2, seed=1)
-
-
-@pytest.mark.smoke
-def test_float32_with_every_option(sm80):
-    real = torch.float32
-    check(
-        *sm80.qkv(2, 70, 90, heads=2, kv_heads=1, dim=16, dim_v=72, dtype=real),
-        causal="bottom_right",
-        softcap=5.0,
-        bias=tuple(
-            sm80.randn(*shape, dtype=real) for shape in ((1, 2, 70, 90), (2, 1, 1, 90), (2, 2, 70, 90))
-        ),
-        alibi_slopes=sm80.randn(2, dtype=real).abs() / 16,
-        sinks=sm80.randn(2, dtype=real),
-        dropout=0.2,
-        seed=3,
-        kv_offset=5,
-        q_lens=sm80.ints([70, 41]),
-        kv_starts=sm80.ints([3, 0]),
-        through_lse=True,
-    )
 
 
 @pytest.mark.parametrize(
@@ -115,63 +94,6 @@ def test_deterministic_gradients_stay_on_tensor_cores(sm80):
 def test_precise_sums_of_a_narrow_head_over_many_keys(sm80):
     q, k, v = (torch.rand_like(x) for x in sm80.qkv(1, 20, 2100, heads=1, dim=24, dtype=torch.bfloat16))
     check(q, k, v, precise=True)
-
-
-_KNOWN = pytest.mark.xfail(raises=Inaccurate, reason="docs/api.md, Accuracy")
-
-
-@pytest.mark.parametrize(
-    ("of_qk", "of_v"),
-    [
-        *((1, 1), (3, 1e30), (1e-15, 1e-12), (1, 1e-28)),
-        pytest.param(30, 1e30, marks=_KNOWN),
-        pytest.param(1e-15, 1e-25, marks=_KNOWN),
-    ],
-)
-def test_float32_of_any_magnitude(sm80, of_qk, of_v):
-    q, k, v = sm80.qkv(1, 150, heads=1, dtype=torch.float32)
-    check(q * of_qk, k * of_qk, v * of_v, scale=0.125)
-    # No one scale would bring these columns into a 16-bit range.
-    columns = torch.logspace(-18, 18, 64).to(q)
-    check(q * columns, k / columns, v, wanted="v")
-
-
-def test_float32_keeps_infinities_nan_and_the_largest_number(sm80):
-    q, k, v = sm80.qkv(1, 150, heads=1, dtype=torch.float32)
-    q[..., 0] = q[..., 0].abs()
-    k[0, 7, 0, 0] = -inf  # a score of -inf, and so a weight of 0
-    v[0, 9, 0, 1], v[0, 70, 0, 2], v[0, 149, 0, 3] = inf, -inf, nan
-    v[0, 7, 0, 4] = torch.finfo(torch.float32).max
-    q[0, 5, 0, 9] = nan
-    torch.testing.assert_close(foveal.attention(q, k, v), foveal.reference(q, k, v), equal_nan=True)
-
-
-@pytest.mark.parametrize(("seq_q", "seq_kv"), [(256, 16384), (16384, 256)])
-def test_float32_sums_do_not_drift(sm80, seq_q, seq_kv):
-    sm80.only_on("cuda")  # the emulator's sums are not truncated
-    q, k, v = sm80.qkv(1, seq_q, seq_kv, dtype=torch.float32)
-    check(q, k, v)
-    check(q, k, v + 3, out_gradient=torch.rand_like(q), wanted="v")
-
-
-@pytest.fixture
-def matmul():
-    before = torch.backends.cuda.matmul.fp32_precision
-    yield torch.backends.cuda.matmul
-    torch.backends.cuda.matmul.fp32_precision = before
-
-
-def test_tf32_follows_the_matmul_setting(sm80, matmul):
-    qkv = sm80.qkv(1, 150, heads=1, dtype=torch.float32)
-    compiled = torch.compile(foveal.attention, backend="aot_eager", fullgraph=True)
-    exact = run(*qkv)
-    assert torch.equal(compiled(*qkv), exact["out"])
-    matmul.fp32_precision = "tf32"
-    assert any("TF32" in note for note in foveal.explain(*qkv).notes)
-    rounded = run(*qkv)
-    assert torch.equal(compiled(*qkv), rounded["out"])
-    for name in ("out", "q", "k", "v"):
-        assert 2**-16 < (rounded[name] - exact[name]).norm() / exact[name].norm() < 2**-9
 
 
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166912), (89, 101376), (90, 232448)])

@@ -80,6 +80,14 @@ def test_a_product_toward_zero_never_overflows(run):
     assert_same(per_thread(run, "kBits", data, torch.float32)[:, 3], expected)
 
 
+def test_a_finite_bfloat16_saturates_and_keeps_nan(run):
+    data = torch.randn(128, 8)
+    data[:6, 0] = data[6:12, 1] = torch.tensor([3.4e38, -3.4e38, inf, -inf, nan, 1e-39])
+    largest = torch.finfo(torch.bfloat16).max
+    expected = data[:, :2].clamp(-largest, largest).bfloat16()
+    assert_same(per_thread(run, "kBits", data, torch.bfloat16)[:, 8:10], expected)
+
+
 def test_exchange(run):
     data = random_words()
     value, warp = data[:, 0].long() % 2**32, THREADS // 32
