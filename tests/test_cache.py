@@ -259,7 +259,8 @@ def test_deterministic_output_does_not_depend_on_the_batch(backend, packed):
         assert torch.equal(alone.view_as(q), served.rows_of(together, b, served.q_counts))
 
 
-def test_attention_decodes_by_itself_with_few_queries(backend):
+def test_attention_decodes_by_itself_with_few_queries(backend, monkeypatch):
+    monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
     q, k, v = backend.qkv(batch=3, seq_q=2, seq_kv=700, heads=8, kv_heads=2)
     assert foveal.explain(q, k, v).family.startswith("cpu" if backend.name == "cpu" else "decode")
     check(q, k, v, causal=True, wanted=())

@@ -149,7 +149,8 @@ def test_earlier_gpus(backend, capability):
         Served(backend, [130], 20, 20, page_size=16, dim=256).check(causal=True)
 
 
-def test_explain_names_the_kernels_and_any_slow_path(backend):
+def test_explain_names_the_kernels_and_any_slow_path(backend, monkeypatch):
+    monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
     found = Served(backend, [1000, 1000], added=1, page_size=16).explain(window=(99, 0))
     assert "prepare" in found.kernels[0]
     assert 0.8 < found.tiles_skipped < 0.9

@@ -81,6 +81,12 @@ def test_large_scores_where_no_single_tie_decides(family, dim):
     check(q * 30, k * 30, v)
 
 
+@pytest.mark.parametrize("dropout", [0.45, 0.9, 0.99])
+def test_gradients_vanish_with_one_key_and_much_dropout(family, dropout):
+    check(*family.qkv(1, 300, 1, heads=1, dtype=F32), dropout=dropout, seed=1)
+    check(*family.qkv(1, 300, heads=1, dtype=F32), window=(0, 0), dropout=dropout, seed=1)
+
+
 def test_infinities_nan_and_the_largest_number(family):
     q, k, v = family.qkv(1, 150, heads=1, dtype=F32)
     q[..., 0] = q[..., 0].abs()
@@ -168,8 +174,8 @@ def test_hopper_ignores_the_unused_rows_of_packed_sequences(family):
         ({"seq_q": 32, "seq_kv": 200}, {}, "sm80"),
         ({"seq_q": 200, "seq_kv": 32}, {}, "sm80"),
         ({}, {"deterministic": True}, "sm80"),
-        ({}, {"dropout": 0.5}, "sm90"),
-        ({}, {"dropout": 0.6}, "simt"),
+        ({}, {"dropout": 0.3}, "sm90"),
+        ({}, {"dropout": 0.4}, "sm80"),
     ],
     ids=str,
 )

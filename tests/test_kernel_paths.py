@@ -52,8 +52,10 @@ def test_a_streamed_bias_gives_the_same_bits_under_load(backend, dim):
     q, k, v = (torch.randn(8, 2048, 8, dim, dtype=torch.bfloat16, device="cuda") for _ in range(3))
     bias = torch.randn(1, 8, 2048, 2048, dtype=torch.bfloat16, device="cuda")
 
+    by_atomics = foveal.explain(q, k, v).family != "sm90"  # the bias's gradient, unless it is asked not to be
+
     def repeatable():
-        results = run(q, k, v, bias=bias, causal=True)
+        results = run(q, k, v, bias=bias, causal=True, deterministic=by_atomics)
         return {name: results[name] for name in ("out", "k", "v", "bias")}
 
     first = repeatable()

@@ -56,6 +56,7 @@ def test_rows_outside_the_lengths_may_hold_anything(backend):
     q, k, v = backend.qkv(2, 200, 300, heads=1, dim=264)
     lengths = {"q_lens": [131, 0], "kv_starts": [140, 3], "kv_lens": [290, 100]}
     options = {name: backend.ints(values) for name, values in lengths.items()}
+    options["deterministic"] = foveal.explain(q, k, v).family != "sm90"  # others would add dQ by atomics
     gradient = backend.randn(2, 200, 1, 264)
     with strips_of(2):
         clean = check(q, k, v, out_gradient=gradient, **options)

@@ -41,13 +41,18 @@ FOVEAL_INLINE void differentiate_softmax(Fragment<Columns>& weights, Fragment<Co
     FOVEAL_UNROLL
     for (int e = 8 * block; e < 8 * block + 8; ++e) {
       const float weight = weights[e];
+      // dP less delta is exactly 0 where they are equal, which an FMA of the two products is not.
+      constexpr bool kSubtracts = !V.dropout || V.element == Scalar::kF32;
       if constexpr (V.dropout) {
         const u32 bits = (e % 8 < 4 ? keep.x : keep.y) >> lane_row();
-        if ((bits >> (e % 2 * 16 + half_of(e) * 8) & 1) == 0) weights[e] = 0;
+        if ((bits >> (e % 2 * 16 + half_of(e) * 8) & 1) == 0) {
+          weights[e] = 0;
+          if constexpr (kSubtracts) gradient[e] = 0;
+        }
       }
       if constexpr (MakesDs) {
-        gradient[e] = V.dropout ? ptx::fma(weights[e], gradient[e], -weight * delta.of(e))
-                                : weight * (gradient[e] - delta.of(e));
+        gradient[e] = kSubtracts ? weight * (gradient[e] - delta.of(e))
+                                 : ptx::fma(weights[e], gradient[e], -weight * delta.of(e));
       }
     }
   }

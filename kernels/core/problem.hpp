@@ -87,9 +87,7 @@ struct Dropout {
   const u64* seed_pointer = nullptr;  // on the tensors' device; if present, it replaces `seed`
 
   // The error that delta takes from a rounded output grows with `rescale`. Past this it may be all of dS.
-  FOVEAL_INLINE constexpr bool magnifies_rounding(Scalar element) const {
-    return enabled && element != Scalar::kF64 && rescale > (element == Scalar::kF32 ? 2 : 1.5);
-  }
+  FOVEAL_INLINE constexpr bool magnifies_rounding() const { return enabled && rescale > 1.5; }
 };
 
 struct Problem {

@@ -34,27 +34,48 @@ struct OnlineSoftmax {
     exponentiate(scores, scale_log2, base, sum);
   }
 
+  FOVEAL_INLINE float base_of(int half) const {
+    return reference[half] == -ptx::infinity() ? 0.0F : reference[half];
+  }
+
+  template <int Columns>
+  static FOVEAL_INLINE float lane_maximum(const Fragment<Columns>& scores, int half) {
+    // Two chains: one would wait on its own latency.
+    float even = scores[2 * half];
+    float odd = scores[2 * half + 1];
+    FOVEAL_UNROLL
+    for (int e = 4 + 2 * half; e < Columns / 2; e += 4) {
+      even = ptx::max(even, scores[e]);
+      odd = ptx::max(odd, scores[e + 1]);
+    }
+    return ptx::max(even, odd);
+  }
+
+  // Whether one of this lane's scores would move a reference.
+  template <int Columns>
+  FOVEAL_INLINE bool is_outgrown(const Fragment<Columns>& scores, float scale_log2) const {
+    bool outgrown = false;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float top = lane_maximum(scores, half);
+      outgrown |= (Exact ? top : ptx::multiply(top, scale_log2)) - reference[half] > kSlack;
+    }
+    return outgrown;
+  }
+
   // The first half of `update`.
   template <int Columns>
   FOVEAL_INLINE void follow_maximum(const Fragment<Columns>& scores, float scale_log2, float (&base)[2],
                                     float (&carry)[2]) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      // Two chains a row: one would wait on its own latency.
-      float even = scores[2 * half];
-      float odd = scores[2 * half + 1];
-      FOVEAL_UNROLL
-      for (int e = 4 + 2 * half; e < Columns / 2; e += 4) {
-        even = ptx::max(even, scores[e]);
-        odd = ptx::max(odd, scores[e + 1]);
-      }
-      float top = row_max(ptx::max(even, odd));
+      float top = row_max(lane_maximum(scores, half));
       if constexpr (!Exact) top = ptx::multiply(top, scale_log2);
       const float growth = top - reference[half];
       const bool moves = growth > kSlack;
       carry[half] = moves ? ptx::exp2(Exact ? -growth * kLog2E : -growth) : 1.0F;
       if (moves) reference[half] = top;
-      base[half] = reference[half] == -ptx::infinity() ? 0.0F : reference[half];
+      base[half] = base_of(half);
       sum[half] *= carry[half];
     }
   }

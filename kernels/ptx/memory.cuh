@@ -31,6 +31,12 @@ FOVEAL_INLINE void store(T* pointer, const T& value) {
   *pointer = value;
 }
 
+// No instruction: hides from the compiler where a pointer came from.
+template <class T>
+FOVEAL_INLINE void pin(T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
+
 // An element of 1, 2, 4 or 8 bytes that this kernel never writes, or zeros. With no branch, a run of these
 // is in flight together.
 template <class T>
@@ -58,9 +64,10 @@ FOVEAL_INLINE T load_if(bool wanted, const T* pointer) {
 // The same for 16 bytes that are read once. It is issued where it stands, however late its use (sm_70).
 FOVEAL_INLINE Floats4 load_run_if(bool wanted, const Floats4* pointer) {
   Floats4 v{};
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.f32 {%0, %1, %2, %3}, [%4];}"
-               : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
-               : "l"(pointer), "r"(int{wanted}));
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.f32 {%0, %1, %2, %3}, [%4];}"
+      : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+      : "l"(pointer), "r"(int{wanted}));
   return v;
 }
 

@@ -22,28 +22,16 @@ template <QueryConfig C, Variant V, class Functions>
 class BackwardDq : GradientLine<C, V, Functions> {
   using Line = GradientLine<C, V, Functions>;
   using T = typename Line::T;
-  using Line::params_, Line::problem_, Line::walk_;
+  using Line::params_, Line::problem_;
 
  public:
   FOVEAL_INLINE explicit BackwardDq(const Params& params) : Line(params) {}
 
   FOVEAL_INLINE void run() {
     if (!this->open()) return;
-    if (!walk_.done()) this->load_first_tile();
     FOVEAL_UNROLL
     for (int block = 0; block < C.row_blocks; ++block) dq_[block].clear();
-    for (int stage = 0; !walk_.done(); stage ^= C.stages - 1) {
-      auto next = walk_;
-      next.next();
-      this->await_loads();
-      if (C.stages == 2 && !next.done()) this->load(next.tile, stage ^ 1);
-      if (this->warp_sees_tile()) add_tile(stage);
-      if (C.stages == 1 && !next.done()) {
-        ptx::sync_block();
-        this->load(next.tile, 0);
-      }
-      walk_ = next;
-    }
+    this->walk_keys([&](int stage) FOVEAL_LAMBDA { add_tile(stage); });
     const View& dq = params_.gradients.q;
     const float scale = params_.factors.scale;
     FOVEAL_UNROLL

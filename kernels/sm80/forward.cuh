@@ -62,28 +62,32 @@ class Forward : QueryLine<C, V, Functions> {
     walk_ = next;
   }
 
+  // After the first tiles this is rare, so lanes compare their maxima only once one of them has to.
+  FOVEAL_INLINE void follow_maxima(const typename Line::Scores (&scores)[C.row_blocks]) {
+    bool outgrown = false;
+    FOVEAL_UNROLL
+    for (int block = 0; block < C.row_blocks; ++block)
+      outgrown |= softmax_[block].is_outgrown(scores[block], params_.factors.scale_log2);
+    if (!ptx::any(outgrown)) return;
+    FOVEAL_UNROLL
+    for (int block = 0; block < C.row_blocks; ++block) {
+      float base[2];
+      float carry[2];
+      softmax_[block].follow_maximum(scores[block], params_.factors.scale_log2, base, carry);
+      out_[block].scale_rows(carry[0], carry[1]);
+      if constexpr (kParks) parked_[block].scale_rows(carry[0], carry[1]);
+    }
+  }
+
   FOVEAL_INLINE void add_values(typename Line::Scores (&scores)[C.row_blocks], int stage) {
-    Operand<T, C.tile_kv> weights[C.row_blocks];
-    float base[C.row_blocks][2];
-    float carry[C.row_blocks][2];
-    bool moved = false;
-    FOVEAL_UNROLL
-    for (int block = 0; block < C.row_blocks; ++block) {
-      softmax_[block].follow_maximum(scores[block], params_.factors.scale_log2, base[block], carry[block]);
-      moved = moved || carry[block][0] != 1 || carry[block][1] != 1;
-    }
     // Before the exponentials, so that they share a basic block with the product and run beside it.
-    if (ptx::any(moved)) {
-      FOVEAL_UNROLL
-      for (int block = 0; block < C.row_blocks; ++block) {
-        out_[block].scale_rows(carry[block][0], carry[block][1]);
-        if constexpr (kParks) parked_[block].scale_rows(carry[block][0], carry[block][1]);
-      }
-    }
+    follow_maxima(scores);
+    Operand<T, C.tile_kv> weights[C.row_blocks];
     FOVEAL_UNROLL
     for (int block = 0; block < C.row_blocks; ++block) {
-      softmax_[block].exponentiate(scores[block], params_.factors.scale_log2, base[block],
-                                   softmax_[block].sum);
+      auto& softmax = softmax_[block];
+      softmax.exponentiate(scores[block], params_.factors.scale_log2,
+                           {softmax.base_of(0), softmax.base_of(1)}, softmax.sum);
       weights[block].pack(scores[block]);
       this->drop(weights[block], block);
     }

@@ -26,9 +26,28 @@ class GradientLine : protected QueryLine<C, V, Functions> {
     this->load_values(tile, stage);
   }
 
+  // Calls `use(stage)` for each tile that the warp sees.
+  template <class Use>
+  FOVEAL_INLINE void walk_keys(Use use) {
+    auto& walk = this->walk_;
+    if (!walk.done()) load_first_tile();
+    for (int stage = 0; !walk.done(); stage ^= C.stages - 1) {
+      auto next = walk;
+      next.next();
+      this->await_loads();
+      if (C.stages == 2 && !next.done()) load(next.tile, stage ^ 1);
+      if (this->warp_sees_tile()) use(stage);
+      if (C.stages == 1 && !next.done()) {
+        ptx::sync_block();
+        load(next.tile, 0);
+      }
+      walk = next;
+    }
+  }
+
   // The gradient of the warp's final scores for the walk's tile.
   FOVEAL_INLINE void make_ds(typename Line::Scores (&ds)[C.row_blocks],
-                             ScoreMemory<C.tile_kv> (&memory)[C.row_blocks], int stage) const {
+                             ScoreMemory<C.tile_kv> (&memory)[C.row_blocks], int stage) {
     typename Line::Scores scores[C.row_blocks];
     this->make_scores(scores, memory, stage);
     Line::Multiply::template across<C.dim_v, false>(ds, dout_.from(this->own_row_), this->v_[stage]);
@@ -41,30 +60,35 @@ class GradientLine : protected QueryLine<C, V, Functions> {
         const float weight =
             weight_of<V>(scores[block][e], stats[kLsePlane], stats[kResidualPlane], params_.factors);
         ds[block][e] = weight * (ds[block][e] - stats[kDeltaPlane]);
+        masses_[block][half_of(e)] += weight;
       }
     }
   }
 
- private:
-  FOVEAL_INLINE void read_stats(int block) {
+  FOVEAL_INLINE float* stats_of(int query) const {
     const i64 first = params_.tiles.first(problem_, V.ragged && problem_.packed(), this->sequence_,
                                           this->item_.batch, this->item_.head, C.stat_tile);
+    return params_.tiles.stats + (first + query / C.stat_tile) * (stat_planes(V) * C.stat_tile) +
+           stat_position(query % C.stat_tile);
+  }
+
+  float stats_[C.row_blocks][2][3] = {};
+  float masses_[C.row_blocks][2] = {};  // the lane's sums of weights so far
+
+ private:
+  FOVEAL_INLINE void read_stats(int block) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int query = this->query(block) + lane_row() + 8 * half;
-      const float* const stats = params_.tiles.stats +
-                                 (first + query / C.stat_tile) * (stat_planes(V) * C.stat_tile) +
-                                 stat_position(query % C.stat_tile);
       FOVEAL_UNROLL
       for (int plane = 0; plane < stat_planes(V); ++plane) {
         stats_[block][half][plane] =
-            query < this->sequence_.q_rows ? ptx::load(stats + plane * C.stat_tile) : 0.0F;
+            query < this->sequence_.q_rows ? ptx::load(stats_of(query) + plane * C.stat_tile) : 0.0F;
       }
     }
   }
 
   const Tile<typename Line::T, C.tile_q(), C.dim_v> dout_{this->base_ + Line::kLayout.dout};
-  float stats_[C.row_blocks][2][3] = {};
 };
 
 }  // namespace foveal::sm80

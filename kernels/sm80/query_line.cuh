@@ -40,6 +40,8 @@ class QueryLine {
     first_query_ = item_.tile * kTileQ;
     if (first_query_ >= sequence_.q_rows) return false;
     batch_ = batch_index<V>(problem_, item_.batch);
+    first_k_ = first_key_row(problem_.k);
+    first_v_ = first_key_row(problem_.v);
     // Rows past the sequence's end are never written, so they need no mask.
     const Range own{query(0), lesser(query(C.row_blocks), sequence_.q_rows)};
     seen_keys_ = uniform(sequence_.keys_of_any(own));
@@ -70,11 +72,12 @@ class QueryLine {
                                  {0, sequence_.q_len - first_query_});
   }
   FOVEAL_INLINE void load_keys(int tile, int stage) const {
-    load_key_rows(k_[stage], problem_.k, tile * C.tile_kv, 0, C.dim);
+    load_key_rows(k_[stage], first_k_, problem_.k.row_stride, tile * C.tile_kv, 0, C.dim);
     load_bias<V, kThreads>(bias_[stage], problem_, batch_, item_.head, first_query_, tile * C.tile_kv);
   }
   FOVEAL_INLINE void load_values(int tile, int stage) const {
-    load_key_rows(v_[stage], problem_.v, tile * C.tile_kv, C.is_backward() ? 0 : first_column(), C.dim_v);
+    load_key_rows(v_[stage], first_v_, problem_.v.row_stride, tile * C.tile_kv,
+                  C.is_backward() ? 0 : first_column(), C.dim_v);
   }
   static FOVEAL_INLINE void await_loads() {
     ptx::commit_copies();
@@ -122,15 +125,20 @@ class QueryLine {
   Walk<V.mapped> walk_;
 
  private:
+  FOVEAL_INLINE const T* first_key_row(const View& view) const {
+    const T* row =
+        view.matrix<T>(batch_, problem_.group.quotient(item_.head)) + sequence_.kv_first * view.row_stride;
+    ptx::pin(row);  // or it would be worked out again for each tile
+    return row;
+  }
   template <int Columns>
-  FOVEAL_INLINE void load_key_rows(Tile<T, C.tile_kv, Columns> tile, const View& view, int key, int column,
-                                   int columns) const {
-    const T* const matrix = view.matrix<T>(batch_, problem_.group.quotient(item_.head));
-    tile.template load<kThreads>(matrix + (sequence_.kv_first + key) * view.row_stride + column,
-                                 view.row_stride, {sequence_.keys.begin - key, sequence_.keys.end - key},
-                                 columns - column);
+  FOVEAL_INLINE void load_key_rows(Tile<T, C.tile_kv, Columns> tile, const T* first, i64 row_stride, int key,
+                                   int column, int columns) const {
+    tile.template load<kThreads>(first + key * row_stride + column, row_stride,
+                                 {sequence_.keys.begin - key, sequence_.keys.end - key}, columns - column);
   }
 
+  const T *first_k_, *first_v_;
   Range seen_keys_, clear_keys_;  // by some of the warp's queries, and by all
   Words2 stream_;
 };

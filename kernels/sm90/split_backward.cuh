@@ -1,13 +1,13 @@
-// The Hopper backward kernel for float32. Blocks are persistent, and take one line at a time: 64 keys with all
-// the tiles of queries that see them.
+// The Hopper backward kernel for float32. Blocks are persistent, and take one line at a time: 64 keys with
+// all the tiles of queries that see them.
 //
 // Pieces take so much shared memory that both consumers work on the same keys, with keys along their rows:
 //
 //   first    S = K·Q, P       | dV += P·dO
 //   second   dP = V·dO        | dS, dK += dS·Q, dQ += dS·K
 //
-// They meet at the bar, where P passes through the buffer that dS then takes. Each one's arithmetic runs beside
-// a product of the other.
+// They meet at the bar, where P passes through the buffer that dS then takes. Each one's arithmetic runs
+// beside a product of the other.
 #pragma once
 
 #include "sm90/split_backward_block.cuh"
@@ -38,7 +38,9 @@ class SplitBackwardConsumer : protected SplitBackwardBlock<C, V> {
     return this->ds_tile.piece(e / 16).from(16 * warp_ + e % 16).base + 16 * lane_index();
   }
 
-  FOVEAL_INLINE int first_key(const SplitLine& line) const { return line.item.tile * kSplitTile + 16 * warp_; }
+  FOVEAL_INLINE int first_key(const SplitLine& line) const {
+    return line.item.tile * kSplitTile + 16 * warp_;
+  }
 
   // False if no query sees the line.
   FOVEAL_INLINE bool open_line() {
@@ -56,7 +58,8 @@ class SplitBackwardConsumer : protected SplitBackwardBlock<C, V> {
   FOVEAL_INLINE void with_hooks(Use use) const {
     const SplitLine line = lines.read();
     use(ScoreHooks<V, Functions, kSplitTile, true>(problem, common.factors, common.arguments, line.sequence,
-                                                line.item.batch, step_.head, first_key(line), step_.first_query()));
+                                                   line.item.batch, step_.head, first_key(line),
+                                                   step_.first_query()));
   }
 
   // The LSE of each of a lane's queries, in two parts.
@@ -172,7 +175,8 @@ class SplitWeights : SplitBackwardConsumer<C, V, Functions> {
     this->await_buffer();
     FOVEAL_UNROLL
     for (int e = 0; e < Scores::kSize; e += 4)
-      ptx::store_shared(this->passing_place(e), Floats4{values[e], values[e + 1], values[e + 2], values[e + 3]});
+      ptx::store_shared(this->passing_place(e),
+                        Floats4{values[e], values[e + 1], values[e + 2], values[e + 3]});
   }
 
   SplitFragment<round_up(C.dim, 16), C.held_k> held_k_;
@@ -210,19 +214,12 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
       differentiate_tile();
       if (this->next_.done()) break;
       start_dq();
-      if constexpr (C.team.take_turns % 4 < 2) {
-        start_dp();
-        await<1>(dq_);
-        this->free_buffer();
-        if constexpr (C.team.take_turns % 2 == 1) this->q.wait_full();
-        send_dq();
-      } else {
-        await<0>(dq_);
-        this->free_buffer();
-        if constexpr (C.team.take_turns % 2 == 1) this->q.wait_full();
-        send_dq();
-        start_dp();
-      }
+      start_dp();
+      await<1>(dq_);
+      this->free_buffer();
+      // The atomics would hold up the producer's stores, for which the other consumer is waiting.
+      if constexpr (C.q_stages == 1) this->q.wait_full();
+      send_dq();
       await<0>(dp_);
     }
     start_dq();
@@ -258,7 +255,8 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
     take(weights);
     if constexpr (Base::kPassesProducts) this->weigh(weights, memory, typename Base::Lse(this->stats()));
     this->template differentiate<true>(weights, ds);
-    this->with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.backpropagate(ds, memory, params.gradients); });
+    this->with_hooks([&](const auto& hooks)
+                         FOVEAL_LAMBDA { hooks.backpropagate(ds, memory, params.gradients); });
     pieces.split(ds);
     pieces.pin();
     if constexpr (kMakesDq) {
@@ -287,7 +285,8 @@ class SplitGradients : SplitBackwardConsumer<C, V, Functions> {
       const float scale = params.common.factors.scale;
       const int query = this->step_.first_query() + 16 * warp_;
       float* const matrix = dq.matrix<float>(batch_index<V>(problem, line.item.batch), this->step_.head);
-      store_floats<C.dq_route == kDqSummed>(dq_, scale, scale, matrix + (line.sequence.q_first + query) * dq.row_stride,
+      store_floats<C.dq_route == kDqSummed>(dq_, scale, scale,
+                                            matrix + (line.sequence.q_first + query) * dq.row_stride,
                                             dq.row_stride, line.sequence.q_rows - query);
     }
   }

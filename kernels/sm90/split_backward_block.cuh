@@ -78,11 +78,7 @@ struct SplitBackwardBlock {
     deliver(keys(v, v_tiles, problem.v), keys(k, k_tiles, problem.k));
     for (; !step.done(); step = step_after(step)) {
       produce_notes(step, warp);
-      if constexpr (C.team.take_turns >= 4) {
-        deliver(queries(q, q_tiles, problem.q), queries(dout, dout_tiles, params.gradients.out));
-      } else {
-        deliver(queries(dout, dout_tiles, params.gradients.out), queries(q, q_tiles, problem.q));
-      }
+      deliver(queries(dout, dout_tiles, params.gradients.out), queries(q, q_tiles, problem.q));
     }
   }
 
@@ -127,8 +123,11 @@ template <SplitBackwardConfig C, Variant V>
 FOVEAL_INLINE void prepare_split_backward(const QueryPassParams& params) {
   prepare_queries<kSplitTile, C.dim_v, V>(params, [&](const auto& tile) FOVEAL_LAMBDA {
     constexpr int kRuns = C.dim / 4;
-    for (int n = ptx::thread_index(); C.dq_route == kDqSummed && n < tile.rows * kRuns; n += kQueryPassThreads)
-      ptx::store(reinterpret_cast<Floats4*>(tile.template row<float>(params.gradients.q, n / kRuns)) + n % kRuns, {});
+    for (int n = ptx::thread_index(); C.dq_route == kDqSummed && n < tile.rows * kRuns;
+         n += kQueryPassThreads)
+      ptx::store(
+          reinterpret_cast<Floats4*>(tile.template row<float>(params.gradients.q, n / kRuns)) + n % kRuns,
+          {});
   });
 }
 

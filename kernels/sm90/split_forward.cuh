@@ -1,8 +1,8 @@
-// The Hopper forward kernel for float32. Blocks are persistent, and take one line at a time: a tile of queries
-// with all the key tiles that it sees.
+// The Hopper forward kernel for float32. Blocks are persistent, and take one line at a time: a tile of
+// queries with all the key tiles that it sees.
 //
-// The producer splits K and V into pieces. Each consumer splits its own 64 queries, and then does one thing at
-// a time: its products are so long that the other's cover its softmax.
+// The producer splits K and V into pieces. Each consumer splits its own 64 queries, and then does one thing
+// at a time: its products are so long that the other's cover its softmax.
 #pragma once
 
 #include "core/keep_bits.cuh"
@@ -41,17 +41,20 @@ struct SplitForwardBlock {
   FOVEAL_INLINE Walk<V.mapped> walk_of(const SplitLine& line) const {
     const WorkItem& item = line.item;
     const int query = item.tile * C.tile_q();
-    const TileBits* const bits = common.tile_map.line(batch_index<V>(problem, item.batch), item.head, item.line);
-    return Walk<V.mapped>::over(line.sequence.keys_of_any({query, query + C.tile_q()}), kSplitTile, bits).uniform();
+    const TileBits* const bits =
+        common.tile_map.line(batch_index<V>(problem, item.batch), item.head, item.line);
+    return Walk<V.mapped>::over(line.sequence.keys_of_any({query, query + C.tile_q()}), kSplitTile, bits)
+        .uniform();
   }
 
   FOVEAL_INLINE void produce_line() {
-    if constexpr (C.team.take_turns != 0) prefetch_queries();
+    prefetch_queries();
     for (auto walk = walk_of(lines.read()); !walk.done(); walk.next()) {
       const auto keys = [&](auto& writer, auto ring, const View& view) FOVEAL_LAMBDA {
         return Delivery{writer, ring, [&]() FOVEAL_LAMBDA {
                           const SplitLine line = lines.read();
-                          return line.keys<V>(problem, view, problem.group.quotient(line.item.head), walk.tile * kSplitTile);
+                          return line.keys<V>(problem, view, problem.group.quotient(line.item.head),
+                                              walk.tile * kSplitTile);
                         }};
       };
       deliver(keys(k, k_tiles, problem.k), keys(v, v_tiles, problem.v));
@@ -77,8 +80,7 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
   using Block::common, Block::k, Block::lines, Block::problem, Block::v;
 
  public:
-  FOVEAL_INLINE SplitForwardConsumer(const Block& block, int warp)
-      : Block(block), warp_(warp) {}
+  FOVEAL_INLINE SplitForwardConsumer(const Block& block, int warp) : Block(block), warp_(warp) {}
 
   FOVEAL_INLINE void run() {
     lines.for_each([&](const SplitLine& line) FOVEAL_LAMBDA {
@@ -91,7 +93,9 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
   }
 
  private:
-  FOVEAL_INLINE int first_query(const SplitLine& line) const { return line.item.tile * C.tile_q() + 16 * warp_; }
+  FOVEAL_INLINE int first_query(const SplitLine& line) const {
+    return line.item.tile * C.tile_q() + 16 * warp_;
+  }
   FOVEAL_INLINE int first_key() const { return walk_.tile * kSplitTile; }
 
   FOVEAL_INLINE void walk_line(const SplitLine& line) {
@@ -104,8 +108,8 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
     if constexpr (V.dropout) stream_ = stream_of(problem, line.item.batch, line.item.head);
     auto writer = q_;
     deliver(Delivery{writer, q_tile_, [&]() FOVEAL_LAMBDA {
-                                 return line.queries<V>(problem, problem.q, line.item.head, corner);
-                               }});
+                       return line.queries<V>(problem, problem.q, line.item.head, corner);
+                     }});
     q_.wait_full();
     q_tile_.read(warp_ % 4, held_q_);
     for (; !walk_.done(); walk_.next()) {
@@ -150,11 +154,13 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
     const auto with_hooks = [&](auto use) FOVEAL_LAMBDA {
       const SplitLine line = lines.read();
       use(ScoreHooks<V, Functions, Keys, false>(problem, common.factors, common.arguments, line.sequence,
-                                                line.item.batch, line.item.head, first_query(line), first_key()));
+                                                line.item.batch, line.item.head, first_query(line),
+                                                first_key()));
     };
     ScoreMemory<Keys> unused;
     with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.apply(scores, unused, {}); });
-    if (walk_.needs_custom_mask()) with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_custom(scores); });
+    if (walk_.needs_custom_mask())
+      with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_custom(scores); });
     if (!clear_keys_.covers({first_key(), first_key() + Keys}))
       with_hooks([&](const auto& hooks) FOVEAL_LAMBDA { hooks.mask_bounds(scores); });
   }
@@ -176,7 +182,8 @@ class SplitForwardConsumer : SplitForwardBlock<C, V> {
   }
 
   const int warp_;  // counted among the consumers
-  const SplitTile<C.dim, C.pieces> q_tile_ = SplitTile<C.dim, C.pieces>{this->base + Block::kLayout.q}[warp_ / 4];
+  const SplitTile<C.dim, C.pieces> q_tile_ =
+      SplitTile<C.dim, C.pieces>{this->base + Block::kLayout.q}[warp_ / 4];
   Pipeline<1> q_ = this->queries_of(warp_ / 4);
   Walk<V.mapped> walk_;
   Range clear_keys_;  // that all the warp's queries see

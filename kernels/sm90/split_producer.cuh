@@ -42,8 +42,12 @@ struct SlabShare {
   static constexpr int kRows = kGroupThreads * 4 / kSplitTile;
   Floats4 at[kSplitTile / kRows];
 
-  static FOVEAL_INLINE int row() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) % kGroupThreads / 16); }
-  static FOVEAL_INLINE int column() { return static_cast<int>(static_cast<u32>(ptx::thread_index()) % 16 * 4); }
+  static FOVEAL_INLINE int row() {
+    return static_cast<int>(static_cast<u32>(ptx::thread_index()) % kGroupThreads / 16);
+  }
+  static FOVEAL_INLINE int column() {
+    return static_cast<int>(static_cast<u32>(ptx::thread_index()) % 16 * 4);
+  }
 };
 
 // A tile on its way to the next buffer of a ring. `source()` is asked for each slab, which saves registers.
@@ -65,7 +69,8 @@ struct Delivery {
     const auto load_rows = [&](auto is_valid) FOVEAL_LAMBDA {
       FOVEAL_UNROLL
       for (int n = 0; n < kSplitTile / share.kRows; ++n, run += share.kRows * stride)
-        share.at[n] = ptx::load_run_if(inside && is_valid(row + n * share.kRows), reinterpret_cast<const Floats4*>(run));
+        share.at[n] = ptx::load_run_if(inside && is_valid(row + n * share.kRows),
+                                       reinterpret_cast<const Floats4*>(run));
     };
     if (ptx::any(from.valid.covers({from.row, from.row + kSplitTile}))) {
       load_rows([](int /*row*/) { return true; });
@@ -102,13 +107,15 @@ Delivery(Pipeline<Stages>&, SplitTile<Columns, Pieces>, Source) -> Delivery<Stag
 template <class... Deliveries>
 FOVEAL_INLINE void deliver(const Deliveries&... deliveries) {
   const auto with_slab = [&](int slab, auto use) FOVEAL_LAMBDA {
-    ((slab >= 0 && slab < Deliveries::kSlabs ? use(deliveries, slab) : void(), slab -= Deliveries::kSlabs), ...);
+    ((slab >= 0 && slab < Deliveries::kSlabs ? use(deliveries, slab) : void(), slab -= Deliveries::kSlabs),
+     ...);
   };
   SlabShare shares[2];
   FOVEAL_UNROLL
   for (int n = 0; n <= (Deliveries::kSlabs + ...); ++n) {
     with_slab(n, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.load(shares[n % 2], slab); });
-    with_slab(n - 1, [&](const auto& each, int slab) FOVEAL_LAMBDA { each.store(shares[(n + 1) % 2], slab); });
+    with_slab(n - 1,
+              [&](const auto& each, int slab) FOVEAL_LAMBDA { each.store(shares[(n + 1) % 2], slab); });
   }
 }
 
@@ -125,7 +132,8 @@ FOVEAL_INLINE void produce_lines(WorkQueue<SplitLine>& lines, const CommonParams
     while (!line.live) {
       index = index < 0 ? ptx::block_index() : next_item(schedule, index);
       if (index >= schedule.items) break;
-      if (!schedule.find<Ragged>(index, problem, OfKeys ? problem.bounds.cu_seqlens_kv : problem.bounds.cu_seqlens_q,
+      if (!schedule.find<Ragged>(index, problem,
+                                 OfKeys ? problem.bounds.cu_seqlens_kv : problem.bounds.cu_seqlens_q,
                                  OfKeys ? problem.seq_kv : problem.seq_q, tile, line.item)) {
         continue;
       }

@@ -57,7 +57,9 @@ struct SplitTile {
   u32 base;
 
   // Buffer `number` of a ring that starts here.
-  FOVEAL_INLINE SplitTile operator[](int number) const { return {base + number * split_bytes(Columns, Pieces)}; }
+  FOVEAL_INLINE SplitTile operator[](int number) const {
+    return {base + number * split_bytes(Columns, Pieces)};
+  }
   FOVEAL_INLINE Piece piece(int number) const { return Piece{base}[number]; }
 
   // The warp's 16 rows.
@@ -82,8 +84,8 @@ struct SplitOperand {
   FOVEAL_INLINE explicit SplitOperand(Tile tile, int column = 0) {
     const Piece first = tile.piece(0).from(0, column);
     low = DepthDown ? first.depth_down().low : first.depth_across().low;
-    // Unless this is hidden from it, ptxas keeps a wide tile's descriptors from one step of a loop to the next,
-    // runs out of uniform registers, and then uses none.
+    // Unless this is hidden from it, ptxas keeps a wide tile's descriptors from one step of a loop to the
+    // next, runs out of uniform registers, and then uses none.
     if constexpr (Tile::kSlabs > 1) low = ptx::uniform(low + lane_index());
   }
   FOVEAL_INLINE u64 at(int piece, int depth) const {
@@ -110,11 +112,11 @@ FOVEAL_INLINE void start_terms(Multiply multiply) {
   ptx::wgmma_commit();
 }
 
-// d = a * b^T, where `held` has the first pieces of `a`. With Swapped, and the two matrices exchanged, it gives
-// the transpose bit for bit.
+// d = a * b^T, where `held` has the first pieces of `a`. With Swapped, and the two matrices exchanged, it
+// gives the transpose bit for bit.
 template <bool Swapped, int Width, int Columns, int Pieces, int Depth, int Held>
-FOVEAL_INLINE void start_across(Fragment<Width>& d, SplitTile<Columns, Pieces> a, SplitFragment<Depth, Held>& held,
-                                SplitTile<Columns, Pieces> b) {
+FOVEAL_INLINE void start_across(Fragment<Width>& d, SplitTile<Columns, Pieces> a,
+                                SplitFragment<Depth, Held>& held, SplitTile<Columns, Pieces> b) {
   const SplitOperand<decltype(a), false> left(a);
   const SplitOperand<decltype(b), false> right(b);
   start_terms<Depth, Pieces>([&](int first, int second, int depth, bool accumulate) FOVEAL_LAMBDA {
@@ -124,14 +126,16 @@ FOVEAL_INLINE void start_across(Fragment<Width>& d, SplitTile<Columns, Pieces> a
       ptx::Wgmma<Width>::template from_registers<bf16, false>(d.at, held.pieces[of_a].at + depth / 4, from_b,
                                                               accumulate);
     } else {
-      ptx::Wgmma<Width>::template from_shared<bf16, false, false>(d.at, left.at(of_a, depth), from_b, accumulate);
+      ptx::Wgmma<Width>::template from_shared<bf16, false, false>(d.at, left.at(of_a, depth), from_b,
+                                                                  accumulate);
     }
   });
 }
 
 // d = a * b, for the columns of `b` from `column`.
 template <int Width, int Depth, int Columns, int Pieces>
-FOVEAL_INLINE void start_down(Fragment<Width>& d, SplitFragment<Depth, Pieces>& a, SplitTile<Columns, Pieces> b, int column) {
+FOVEAL_INLINE void start_down(Fragment<Width>& d, SplitFragment<Depth, Pieces>& a,
+                              SplitTile<Columns, Pieces> b, int column) {
   const SplitOperand<decltype(b), true> right(b, column);
   start_terms<Depth, Pieces>([&](int of_a, int of_b, int depth, bool accumulate) FOVEAL_LAMBDA {
     ptx::Wgmma<Width>::template from_registers<bf16, true>(d.at, a.pieces[of_a].at + depth / 4,
@@ -141,19 +145,21 @@ FOVEAL_INLINE void start_down(Fragment<Width>& d, SplitFragment<Depth, Pieces>& 
 
 // d = a^T * b
 template <int Columns, int Pieces>
-FOVEAL_INLINE void start_down(Fragment<Columns>& d, SplitTile<kSplitTile, Pieces> a, SplitTile<Columns, Pieces> b) {
+FOVEAL_INLINE void start_down(Fragment<Columns>& d, SplitTile<kSplitTile, Pieces> a,
+                              SplitTile<Columns, Pieces> b) {
   const SplitOperand<decltype(a), true> left(a);
   const SplitOperand<decltype(b), true> right(b);
   start_terms<kSplitTile, Pieces>([&](int of_a, int of_b, int depth, bool accumulate) FOVEAL_LAMBDA {
-    ptx::Wgmma<Columns>::template from_shared<bf16, true, true>(d.at, left.at(of_a, depth), right.at(of_b, depth),
-                                                              accumulate);
+    ptx::Wgmma<Columns>::template from_shared<bf16, true, true>(d.at, left.at(of_a, depth),
+                                                                right.at(of_b, depth), accumulate);
   });
 }
 
 // sums = sums * carry + a * b, a slab at a time, where `b` is the ring's next tile, which it releases.
 template <int First = 0, int Columns, int Depth, int Pieces, int Stages>
-FOVEAL_INLINE void add_product(Fragment<Columns>& sums, const float (&carry)[2], SplitFragment<Depth, Pieces>& a,
-                               Pipeline<Stages>& pipeline, SplitTile<Columns, Pieces> ring) {
+FOVEAL_INLINE void add_product(Fragment<Columns>& sums, const float (&carry)[2],
+                               SplitFragment<Depth, Pieces>& a, Pipeline<Stages>& pipeline,
+                               SplitTile<Columns, Pieces> ring) {
   constexpr bool kLast = First + kSplitTile >= Columns;
   Fragment<lesser(Columns - First, kSplitTile)> part;
   if constexpr (First == 0) {

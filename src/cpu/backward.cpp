@@ -141,7 +141,7 @@ class Worker {
     read_queries(kernels_, scratch_.rows, member_, tile, problem_.out, problem_.dim_v);
     kernels_.row_dots(sums.deltas, slot.dout.rows, scratch_.rows, tile.columns(), problem_.dim_v);
     for (int column = 0; column < tile.columns(); ++column) sums.deltas[column] -= given.dlse[column];
-    if (problem_.dropout.magnifies_rounding(problem_.q.type) && plan_.wants_scores)
+    if (kSame<Real, float> && problem_.dropout.magnifies_rounding() && plan_.wants_scores)
       settle_deltas(slot);
   }
 

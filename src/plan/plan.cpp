@@ -31,8 +31,6 @@ const char* reason_for_simt(const Call& call, const DeviceFacts& device, bool on
   const Problem& problem = call.problem;
   if (device.capability < kSm80MinCapability) return "the fast kernels need compute capability 8.0";
   if (problem.q.type == Scalar::kF64) return "the fast kernels do not take float64";
-  if (problem.q.type == Scalar::kF32 && !call.allow_tf32 && problem.dropout.magnifies_rounding(Scalar::kF32))
-    return "above dropout=0.5, only these kernels keep float32 gradients to float32's accuracy";
   if (!on_sm90 && std::max(problem.dim, problem.dim_v) > kSm80MaxDim)
     return "the fast kernels take head sizes up to 512, and in 16 bits on Hopper mostly up to 1024";
   if (call.deterministic && call.gradients != nullptr) return reason_sums_vary(call, true);

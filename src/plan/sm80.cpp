@@ -49,7 +49,8 @@ class Sm80Pass : TiledPass {
     if (!config) return false;
     const bool dq_apart = wanted.dq && config->dq_exit == sm80::kNoDq;
     std::optional<sm80::QueryConfig> apart;
-    if (dq_apart || !summed_apart.empty()) {
+    const bool settles = settles_delta(call_) && wanted.ds;
+    if (dq_apart || settles || !summed_apart.empty()) {
       apart = sm80_dq_config(query(), config->tile_q);
       if (!apart) return false;
     }
@@ -60,6 +61,7 @@ class Sm80Pass : TiledPass {
         query_pass_params(config->tile_q, config->sums_dq() ? config->dq_tile_floats() : 0);
     tiles_ = query_params.tiles;
     add_query_pass("prepare_backward", *config, query_params);
+    if (apart && settles) add_settling(*apart);
     if (problem_.seq_kv > 0 && (wanted.dk || wanted.dv || wanted.hooks || config->dq_exit != sm80::kNoDq))
       add_key_lines(*config);
     if (apart && dq_apart)
@@ -83,6 +85,12 @@ class Sm80Pass : TiledPass {
     launch.blocks = grid_of(i64{launch.blocks} * config.slices);
     launch.shared_bytes = sm80::QueryLayout(config, variant).bytes;
     add_launch(std::move(launch), pass, header, "sm80::QueryConfig", config, variant, config.tile_kv);
+  }
+
+  void add_settling(sm80::QueryConfig config) {
+    config.slices = 1;
+    add_query_lines("backward_settle_delta", "sm80/backward_settle_delta.cuh", config,
+                    without_gradients(variant_));
   }
 
   void add_key_lines(const sm80::BackwardConfig& config) {

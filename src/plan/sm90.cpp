@@ -101,7 +101,8 @@ Schedule Sm90Pass::query_line_schedule(const sm90::ForwardConfig& config, int* c
   return persistent_schedule(lines, config.team, true, counter);
 }
 
-Schedule Sm90Pass::persistent_schedule(const Lines& lines, const sm90::Team& team, bool of_queries, int* counter) {
+Schedule Sm90Pass::persistent_schedule(const Lines& lines, const sm90::Team& team, bool of_queries,
+                                       int* counter) {
   const Schedule even = even_schedule(problem_, lines);
   const bool uneven =
       skips_tiles(problem_, variant_) && (even.lines > 1 || variant_.ragged || variant_.mapped);

@@ -15,7 +15,9 @@ class SplitPass : Sm90Pass {
   SplitPass(Plan& plan, const Call& call, const DeviceFacts& device) : Sm90Pass(plan, call, device) {
     variant_.exact_scores = true;  // an LSE in one float would lose more than float32 may
     plan.tile_q = plan.tile_kv = kSplitTile;
-    if (call.allow_tf32) plan.notes.emplace_back("products keep 16 bits of each operand, because the matmul setting allows TF32");
+    if (call.allow_tf32)
+      plan.notes.emplace_back(
+          "products keep 16 bits of each operand, because the matmul setting allows TF32");
   }
 
   void add_forward() {
@@ -24,12 +26,13 @@ class SplitPass : Sm90Pass {
     plan_.tile_q = config.tile_q();
     sm90::SplitParams params{.common = common_params()};
     const i64 bytes = 4LL * problem_.seq_kv * (problem_.dim + problem_.dim_v) / problem_.group.value;
-    params.common.schedule =
-        persistent_schedule({problem_.heads, problem_.seq_q, config.tile_q(), bytes}, config.team, true, nullptr);
+    params.common.schedule = persistent_schedule({problem_.heads, problem_.seq_q, config.tile_q(), bytes},
+                                                 config.team, true, nullptr);
     if (variant_.mapped)
       params.common.tile_map = add_tile_map(plan_, call_, device_, config.tile_q(), kSplitTile, false);
-    add_kernel({.name = "forward_split", .header = "sm90/split_forward.cuh", .function = "sm90::split_forward"},
-               "sm90::SplitForwardConfig", config, params, sm90::SplitForwardLayout(config).bytes);
+    add_kernel(
+        {.name = "forward_split", .header = "sm90/split_forward.cuh", .function = "sm90::split_forward"},
+        "sm90::SplitForwardConfig", config, params, sm90::SplitForwardLayout(config).bytes);
     writebacks_.add_to(plan_);
   }
 
@@ -38,7 +41,8 @@ class SplitPass : Sm90Pass {
     const sm90::SplitBackwardConfig config = backward_config(tile_query(), wanted);
     const QueryPassParams query_params = query_pass_params(kSplitTile, 0);
     // Only what that kernel depends on, so that many variants share it.
-    const sm90::SplitBackwardConfig brief{.dim = config.dim, .dim_v = config.dim_v, .dq_route = config.dq_route};
+    const sm90::SplitBackwardConfig brief{
+        .dim = config.dim, .dim_v = config.dim_v, .dq_route = config.dq_route};
     add_query_pass("prepare_split_backward", "sm90/split_backward_block.cuh",
                    literal("sm90::SplitBackwardConfig", brief), query_params, 4 * kSplitTile);
     if (wanted.ds || wanted.dv) {
@@ -93,7 +97,6 @@ class SplitPass : Sm90Pass {
     grow<sm90::SplitForwardLayout>(c, c.k_stages, 3);
     grow<sm90::SplitForwardLayout>(c, c.v_stages, 3);
     override_members("forward.", {{"producer_registers", &c.team.producer_registers},
-                                  {"take_turns", &c.team.take_turns},
                                   {"k_stages", &c.k_stages},
                                   {"v_stages", &c.v_stages},
                                   {"held_pieces", &c.held_pieces},
@@ -114,7 +117,6 @@ class SplitPass : Sm90Pass {
     c.makes_dk = int{wanted.dk};
     c.makes_dv = int{wanted.dv};
     override_members("backward.", {{"producer_registers", &c.team.producer_registers},
-                                   {"take_turns", &c.team.take_turns},
                                    {"kv_stages", &c.kv_stages},
                                    {"q_stages", &c.q_stages},
                                    {"held_k", &c.held_k},
@@ -129,8 +131,9 @@ class SplitPass : Sm90Pass {
     entry.params = "sm90::SplitParams";
     entry.threads = config.team.threads();
     entry.blocks_per_sm = config.team.blocks_per_sm;
-    Launch launch{.blocks = std::min(params.common.schedule.items, device_.multiprocessors * entry.blocks_per_sm),
-                  .shared_bytes = shared_bytes};
+    Launch launch{
+        .blocks = std::min(params.common.schedule.items, device_.multiprocessors * entry.blocks_per_sm),
+        .shared_bytes = shared_bytes};
     launch.set_parameters(params);
     instantiate(launch, std::move(entry), config_type, config, variant_);
     plan_.launches.push_back(std::move(launch));
@@ -139,12 +142,15 @@ class SplitPass : Sm90Pass {
 
 }  // namespace
 
-// Their tiles are 64 by 64, and a narrow head is split as slowly as one of 64, so mma.sync is quicker on less.
 bool suits_sm90_split(const Call& call) {
   const Problem& problem = call.problem;
+  // Only the mma.sync kernels can make dQ in one order, or correct delta.
+  if (call.deterministic || settles_delta(call)) return false;
+  // They are quicker on half a tile, too, and on heads whose products are shorter than their splitting.
   const int widest = std::max(problem.dim, problem.dim_v);
-  const int shortest = std::min(problem.seq_q, problem.seq_kv) / (problem.packed() ? std::max(problem.batch, 1) : 1);
-  return widest > 16 && widest <= sm90::kSplitMaxDim && shortest > kSplitTile / 2 && !call.deterministic;
+  const int sequences = problem.packed() ? std::max(problem.batch, 1) : 1;
+  return widest > 16 && widest <= sm90::kSplitMaxDim &&
+         std::min(problem.seq_q, problem.seq_kv) / sequences > kSplitTile / 2;
 }
 
 void plan_sm90_split(Plan& plan, const Call& call, const DeviceFacts& device) {

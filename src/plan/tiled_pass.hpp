@@ -15,6 +15,11 @@ namespace foveal::plan {
 // The width of a head as kernels see it.
 inline int padded(int columns) { return round_up(std::max(columns, 1), 8); }
 
+// Whether delta needs a walk of its own to correct it. A 16-bit output has its residual for that.
+inline bool settles_delta(const Call& call) {
+  return call.problem.q.type == Scalar::kF32 && !call.allow_tf32 && call.problem.dropout.magnifies_rounding();
+}
+
 class TiledPass {
  public:
   // `most_streamed_bytes`: of an element of a bias that the kernels take through shared memory; 0 if none.

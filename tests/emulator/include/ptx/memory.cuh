@@ -26,6 +26,8 @@ void store(T* pointer, const T& value) {
   *static_cast<T*>(emulator::write_global(pointer, sizeof(T), alignof(T))) = value;
 }
 template <class T>
+void pin(T*& /*pointer*/) {}
+template <class T>
 T load_if(bool wanted, const T* pointer) {
   return wanted ? load(pointer) : T{};
 }
