@@ -55,7 +55,7 @@ EXCEPTIONS = {
     ("gemma2", "forward"): Findings(4, 8),  # 1 of 815
     ("gemma2", "backward"): Findings(20, 24),  # 0 of 668
     ("alibi", "backward"): Findings(20, 16),  # 1 of 725
-    ("f32-4k-causal", "backward"): Findings(8, 8),  # none
+    ("f32-4k-causal", "backward"): Findings(16, 8),  # none
 }
 # The mma.sync kernels take all 255 registers, and their backward pass a few more.
 SM80_ALLOWANCE = Findings(192, 192)

@@ -55,6 +55,20 @@ def test_a_replay_follows_its_tensors(backend, replays, dim):
         assert_same(found, expected)
 
 
+def test_passes_that_take_turns_do_not_crowd_each_other_out(backend, replays):
+    q = aligned(backend, 1, 2, 1, 64)
+    scales = [1 / n for n in range(1, 61)]
+    waiting = set(scales)
+    for _ in range(200):
+        for scale in scales:
+            replays.clear()
+            foveal.attention(q, q, q, scale=scale)
+            waiting -= {scale} if replays else set()
+        if not waiting:
+            break
+    assert not waiting
+
+
 def test_each_difference_between_calls_is_seen(backend, replays, monkeypatch):
     q, k, v, gradient = (aligned(backend, 1, 6, 6, 64) for _ in range(4))
     shifted = aligned(backend, q.numel() + 1)[1:].view(q.shape)

@@ -5,6 +5,7 @@
 // or else those before the results: a replay then allocates the results too. python/foveal/_shortcut.py uses
 // the second kind.
 #include <memory>
+#include <unordered_map>
 #include <utility>
 
 #include "python/pass.hpp"
@@ -29,20 +30,30 @@ struct KeptPass {
   }
 };
 
-struct Shelf {
-  std::uint64_t last_seen = 0;  // a signature's hash
-  std::shared_ptr<KeptPass> pass;
-};
+// By their signatures' hashes. One that has come only once has no pass. The GIL guards them, and they are
+// never destroyed at exit, since they hold Python objects.
+using Shelves = std::unordered_map<std::uint64_t, std::shared_ptr<KeptPass>>;
 
-// The GIL guards the shelves. They are never destroyed, since they hold Python objects.
-Shelf& shelf_for(const Signature& signature) {
-  static auto* const shelves = new std::array<Shelf, 256>;
-  return (*shelves)[signature.hash() >> 56];
+Shelves& shelves() {
+  static auto* const all = new Shelves;
+  return *all;
+}
+
+// Whether the signature has come before. Starting afresh costs each pass that is still in use two more plans.
+bool note_seen(const Signature& signature) {
+  constexpr std::size_t kMostSignatures = 512;
+  if (shelves().contains(signature.hash())) return true;
+  // Emptied first: dropping a Python object may let another thread in.
+  const Shelves dropped = shelves().size() < kMostSignatures ? Shelves() : std::exchange(shelves(), {});
+  shelves().try_emplace(signature.hash());
+  return false;
 }
 
 // A pass that another thread is running has a second owner.
 std::shared_ptr<KeptPass> find_kept(const Signature& signature) {
-  const std::shared_ptr<KeptPass>& pass = shelf_for(signature).pass;
+  const auto found = shelves().find(signature.hash());
+  if (found == shelves().end()) return nullptr;
+  const std::shared_ptr<KeptPass>& pass = found->second;
   return pass.use_count() == 1 && std::ranges::equal(pass->signature, signature.words()) ? pass : nullptr;
 }
 
@@ -61,9 +72,8 @@ bool note_results(KeptPass& kept, const nb::tuple& results, Operands& operands, 
 
 // False, with nothing run, the first time that the signature comes, and if the pass cannot be kept.
 bool keep_and_run(const Pass& pass, Operands& operands, Signature& signature, const nb::tuple& results) {
-  Shelf& shelf = shelf_for(signature);
-  if (std::exchange(shelf.last_seen, signature.hash()) != signature.hash()) return false;
-  const auto kept = std::make_shared<KeptPass>();
+  if (!note_seen(signature)) return false;
+  auto kept = std::make_shared<KeptPass>();
   if (!note_results(*kept, results, operands, signature)) return false;
   kept->signature.assign(signature.words().begin(), signature.words().end());
   kept->addresses = signature.addresses;
@@ -75,7 +85,7 @@ bool keep_and_run(const Pass& pass, Operands& operands, Signature& signature, co
   if (const std::size_t bytes = kept->replay->workspace_bytes(); bytes > 0)
     kept->workspace = workspace_blueprint(bytes, signature.device);
   kept->run(signature);
-  shelf.pass = kept;
+  shelves()[signature.hash()].swap(kept);
   return true;
 }
 
