@@ -110,3 +110,17 @@ def test_rows_that_start_aligned_and_end_inside_16_bytes(backend, monkeypatch, b
     for (found,) in notes(bias, 75):
         assert found.startswith(note) and "length is no multiple of 16 bytes" in found
     check(*qkv, bias=bias)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        pytest.param((4, 4), (1, 1), marks=pytest.mark.smoke),
+        *(((4, 1), (1, 1)), ((1, 4), (1, 1)), ((4, 1), (1, 4)), ((1, 4), (4, 1)), ((1, 1), (4, 1))),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_shared_bias_beside_one_that_is_shared_otherwise(backend, first, second, deterministic):
+    biases = tuple(backend.randn(*sharing, 70, 72) for sharing in (first, second))
+    check(*backend.qkv(4, 70, 72, heads=4, dim=16), bias=biases, deterministic=deterministic)

@@ -23,6 +23,17 @@ Sharing sharing_of(const Problem& problem, const View& gradient) {
   return sharing;
 }
 
+bool is_shared_alike(const Problem& problem, const View& bias, const View& gradient) {
+  const auto differs = [](int size, i64 of_bias, i64 of_gradient) {
+    return size > 1 && of_gradient == 0 && of_bias != 0;
+  };
+  for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
+    if (differs(problem.batch_shape.size[axis].value, bias.batch_stride[axis], gradient.batch_stride[axis]))
+      return false;
+  }
+  return !differs(problem.heads, bias.head_stride, gradient.head_stride);
+}
+
 i64 cut_into_items(Sharing& sharing, int q_tiles, int kv_tiles, int blocks) {
   constexpr int kWriteCost = 3;  // of a tile's sums, in sharers
   const int sharers = sharing.sharers.count;

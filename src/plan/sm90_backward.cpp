@@ -89,7 +89,7 @@ class BackwardPass : Sm90Pass {
     if (variant.mapped)
       params.common.tile_map = add_tile_map(plan_, call_, device_, config.tile_q(), config.tile_kv, false);
     Launch launch;
-    add_input_maps(launch, params, config.tile_q(), config.tile_kv);
+    add_input_maps(launch, params, variant, config.tile_q(), config.tile_kv);
     launch.set_parameters(params);
     add_launch(std::move(launch), "backward_dq", config, variant, params.common.schedule.items,
                sm90::ForwardLayout(config, variant).bytes);
@@ -108,6 +108,9 @@ class BackwardPass : Sm90Pass {
 
   void add_bias_sum(View gradient, int stat_tile, int* counter) {
     Variant variant = with_staged_bias(without_gradients(variant_));
+    // The kernel loads a streamed tile once for all the sharers.
+    if (variant.streams_bias() && !is_shared_alike(problem_, problem_.bias[variant.streamed_bias], gradient))
+      variant.streamed_bias = kMaxBiases;
     sm90::BiasSumConfig config = bias_sum_config(tile_query(), stat_tile, variant, device_);
     sm90::BiasSumParams params{
         .common = common_params(), .sharing = sharing_of(problem_, gradient), .tiles = tiles_};
@@ -127,14 +130,14 @@ class BackwardPass : Sm90Pass {
     }
     params.gradient = gradient;
     Launch launch;
-    add_input_maps(launch, params, config.tile_q(), config.tile_kv);
+    add_input_maps(launch, params, variant, config.tile_q(), config.tile_kv);
     launch.set_parameters(params);
     add_launch(std::move(launch), "backward_bias_sum", config, variant, params.common.schedule.items,
                sm90::BiasSumLayout(config, variant).bytes);
   }
 
   template <class Params>
-  void add_input_maps(Launch& launch, Params& params, int tile_q, int tile_kv) const {
+  void add_input_maps(Launch& launch, Params& params, const Variant& variant, int tile_q, int tile_kv) const {
     launch.maps.reserve(8);
     const auto map = [&](std::size_t offset, const View& view, Matrix size, int rows) {
       return add_map(launch, offset, view, extents_of(view, size), rows,
@@ -145,7 +148,7 @@ class BackwardPass : Sm90Pass {
     common.k_steps = map(offsetof(Params, k), problem_.k, k_size(), tile_kv);
     common.v_steps = map(offsetof(Params, v), problem_.v, v_size(), tile_kv);
     common.out_steps = map(offsetof(Params, dout), gradients_.out, out_size(), tile_q);
-    if (variant_.streams_bias())
+    if (variant.streams_bias())
       common.bias_steps = add_bias_map(launch, offsetof(Params, bias), tile_q, tile_kv);
   }
 
@@ -171,7 +174,7 @@ class BackwardPass : Sm90Pass {
     params.progress.item_tiles = ceil_div<i64>(i64{progress_.unit_tiles.value} << 16, common.schedule.lines);
 
     Launch launch;
-    add_input_maps(launch, params, config.tile_q, config.tile_kv());
+    add_input_maps(launch, params, variant, config.tile_q, config.tile_kv());
     if (const int n = variant.streamed_gradient(); n >= 0) {
       const View& dbias = gradients_.bias[n];
       params.dbias_steps = add_map(launch, offsetof(BackwardParams, dbias), dbias,
