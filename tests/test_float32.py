@@ -174,13 +174,31 @@ def test_hopper_ignores_the_unused_rows_of_packed_sequences(family):
         ({"seq_q": 32, "seq_kv": 200}, {}, "sm80"),
         ({"seq_q": 200, "seq_kv": 32}, {}, "sm80"),
         ({}, {"deterministic": True}, "sm80"),
+        ({}, {"deterministic": True, "score_mod": lambda s, b, h, i, j: s * 2}, "sm80"),
         ({}, {"dropout": 0.3}, "sm90"),
         ({}, {"dropout": 0.4}, "sm80"),
     ],
-    ids=str,
 )
 def test_both_passes_take_one_family(family, sizes, arguments, expected):
     """Another family would round the scores otherwise, and its weights would not fit the LSE."""
     q, k, v = family.qkv(**sizes, dtype=F32)
     found = foveal.explain(q.requires_grad_(), k, v, **arguments)
     assert found.family == found.backward.family == expected
+
+
+@on_tensor_cores
+def test_the_forward_pass_follows_a_gradient_that_only_the_portable_kernels_repeat(family):
+    q, k, v = family.qkv(2, 8, 136, dtype=F32)
+    gains, pair = (
+        family.randn(2, dtype=F32).requires_grad_(),
+        family.randn(8, 136, dtype=F32).requires_grad_(),
+    )
+    for arguments in (
+        {"score_mod": lambda s, b, h, i, j: s * gains[h]},
+        {"score_mod": lambda s, b, h, i, j: s * 2, "bias": pair},
+        {"bias": pair[None, None, :, :1]},
+    ):
+        found = foveal.explain(q, k, v, deterministic=True, **arguments)
+        assert found.family == found.backward.family == "simt"
+    scaled = Capturing(lambda t: lambda s, b, h, i, j: s * (1 + t[h] / 4), gains)
+    check(q * 8, k, v, score_mod=scaled, deterministic=True)

@@ -135,7 +135,8 @@ def test_the_workspace_is_linear_in_the_length(backend):
 def test_strips_that_fill_the_gpu_repeat_bit_for_bit(backend, causal):
     backend.only_on("cuda")
     qkv = backend.qkv(3, 6000, heads=1, dim=512, dtype=torch.bfloat16)
+    options = {"causal": causal, "deterministic": foveal.explain(*qkv).family != "sm90"}
     gradient = backend.randn(3, 6000, 1, 512, dtype=torch.bfloat16)
-    first = check(*qkv, out_gradient=gradient, causal=causal)
+    first = check(*qkv, out_gradient=gradient, **options)
     for _ in range(10):
-        assert_same(first, run(*qkv, upstream=[gradient], causal=causal))
+        assert_same(first, run(*qkv, upstream=[gradient], **options))

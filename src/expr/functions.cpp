@@ -76,6 +76,11 @@ Functions::Functions(const Problem& problem, const Function& mask, const Functio
 
 i64 Functions::gradient_elements() const { return score_ ? score_->gradient_elements : 0; }
 
+bool Functions::may_have_captured_gradients() const {
+  return score_ && std::ranges::any_of(score_->tensors,
+                                       [](const Captured& tensor) { return tensor.type <= Scalar::kF64; });
+}
+
 void Functions::write_gradients(const double* sums) const {
   if (!score_) return;
   for (const Captured& tensor : score_->tensors) {

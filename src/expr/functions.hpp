@@ -31,6 +31,8 @@ class Functions {
   // Captured tensors' gradients are summed in one array of this many zeroed elements, and then written.
   i64 gradient_elements() const;
   bool has_captured_gradients() const { return gradient_elements() > 0; }
+  // Whether the backward pass could be asked for any.
+  bool may_have_captured_gradients() const;
   // On the CPU: rounds the sums into the gradients.
   void write_gradients(const double* sums) const;
 

@@ -33,6 +33,10 @@ const char* reason_for_simt(const Call& call, const DeviceFacts& device, bool on
   if (problem.q.type == Scalar::kF64) return "the fast kernels do not take float64";
   if (!on_sm90 && std::max(problem.dim, problem.dim_v) > kSm80MaxDim)
     return "the fast kernels take head sizes up to 512, and in 16 bits on Hopper mostly up to 1024";
+  // Another family would round float32 scores otherwise than the forward pass's LSE has them.
+  if (call.deterministic && problem.q.type == Scalar::kF32 && !call.allow_tf32 && sums_may_vary(call))
+    return "deterministic=True in float32, where a gradient of score_mod's tensors or of a bias could need "
+           "it";
   if (call.deterministic && call.gradients != nullptr) return reason_sums_vary(call, true);
   return nullptr;
 }

@@ -103,6 +103,15 @@ const char* reason_sums_vary(const Call& call, bool sums_shared_bias) {
   return nullptr;
 }
 
+bool sums_may_vary(const Call& call) {
+  const Problem& problem = call.problem;
+  const bool scored = call.functions != nullptr && call.functions->has_score();
+  if (scored && call.functions->may_have_captured_gradients()) return true;
+  return std::any_of(problem.bias, problem.bias + problem.biases, [&](const View& bias) {
+    return bias.rows > 1 && (bias.columns == 1 || scored || problem.packed());
+  });
+}
+
 bool skips_tiles(const Problem& problem, const Variant& variant) {
   return variant.ragged || variant.mapped || problem.bounds.left < kUnbounded ||
          problem.bounds.right < kUnbounded;

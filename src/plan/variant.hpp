@@ -14,6 +14,9 @@ Factors factors_of(const Problem& problem);
 // Why the tensor-core kernels could not repeat a backward call's gradients bit for bit; null if they can.
 // `sums_shared_bias`: the family has a kernel for the gradient of a bias that heads or sequences share.
 const char* reason_sums_vary(const Call& call, bool sums_shared_bias);
+// Whether some choice of gradients would give such a reason to a family that has that kernel. It does not
+// depend on the batch.
+bool sums_may_vary(const Call& call);
 
 // Whether some tiles may be skipped, so that lines differ in length.
 bool skips_tiles(const Problem& problem, const Variant& variant);
