@@ -31,13 +31,13 @@ def run_blocks(page):
     for block in BLOCK.finditer(text):
         code, line = block[block.lastindex], text.count("\n", 0, block.start(block.lastindex))
         if code.startswith(">>>"):
-            session = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), line)
+            examples = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), line)
             report = []
             failed, _ = doctest.DocTestRunner(verbose=False).run(
-                session, out=report.append, clear_globs=False
+                examples, out=report.append, clear_globs=False
             )
             assert not failed, "".join(report)
-            names.update(session.globs)
+            names.update(examples.globs)
         else:
             exec(compile("\n" * line + code, str(page), "exec"), names)
 

@@ -32,10 +32,16 @@ def family(request, backend, monkeypatch):
 
 
 @pytest.mark.smoke
-def test_every_option(family):
+@pytest.mark.parametrize(
+    ("family", "dim", "dim_v"),
+    # The portable kernels make more than 128 columns in two slices.
+    [("sm90", 20, 72), ("sm80", 20, 72), ("sm80", 16, 72), ("simt", 20, 72), ("simt", 20, 136)],
+    indirect=["family"],
+)
+def test_every_option(family, dim, dim_v):
     shapes = (1, 2, 70, 90), (2, 1, 1, 90), (2, 2, 70, 90), (1, 2, 70, 1)
     check(
-        *family.qkv(2, 70, 90, heads=2, kv_heads=1, dim=20, dim_v=72, dtype=F32),
+        *family.qkv(2, 70, 90, heads=2, kv_heads=1, dim=dim, dim_v=dim_v, dtype=F32),
         causal="bottom_right",
         softcap=5.0,
         bias=tuple(family.randn(*shape, dtype=F32) for shape in shapes),
