@@ -24,8 +24,10 @@ class Device {
 
   // Returns what `load` takes. Called from several threads at once, outside `enter` and `leave`.
   virtual std::string compile(const plan::KernelSource& source) = 0;
-  // Called on the caller's thread, ahead of `compile`.
-  virtual void prepare_compiler() {}
+  // Whether `compile` would take long. Called on the caller's thread, ahead of `compile`.
+  virtual bool must_compile(const plan::KernelSource& /*source*/) { return false; }
+  // Starts on kernels that will soon be wanted, with that many threads, and returns at once.
+  virtual void compile_ahead(std::span<const plan::KernelSource> /*sources*/, std::size_t /*threads*/) {}
   // Leaves a kernel on the disk, or throws.
   virtual void store(const plan::KernelSource& /*source*/) {}
 
@@ -114,8 +116,20 @@ void run_plan(const Call& call, plan::Plan& plan);
 // While one is set, this thread's calls are planned for `facts` and not run.
 struct Recording {
   plan::DeviceFacts facts;
-  std::vector<plan::KernelSource> sources;  // of every launch, in order
+  std::vector<plan::Launch> launches;  // in order; their sources outlive the calls
 };
 void record_into(Recording* recording);
+
+// While one lives, a call on this thread that has to compile also records `next_calls`, and starts compiling
+// their kernels on the cores that it leaves idle. If `next_calls` throws, it does without.
+class Foresight {
+ public:
+  explicit Foresight(std::function<void()> next_calls);
+  ~Foresight();
+  Foresight(const Foresight&) = delete;
+  Foresight& operator=(const Foresight&) = delete;
+
+  const std::function<void()> next_calls;
+};
 
 }  // namespace foveal::cuda

@@ -81,7 +81,15 @@ class Gpu final : public Device {
     return result != 0 || !owner || owner == context() ? *this : in_other_context(owner);
   }
 
-  void prepare_compiler() override { jit::compiler(); }
+  bool must_compile(const plan::KernelSource& source) override {
+    return jit::must_compile(source.name, source.text, facts.capability);
+  }
+
+  void compile_ahead(std::span<const plan::KernelSource> sources, std::size_t threads) override {
+    std::vector<std::pair<std::string, std::string>> kernels;
+    for (const plan::KernelSource& source : sources) kernels.emplace_back(source.name, source.text);
+    jit::compile_ahead(kernels, facts.capability, threads);
+  }
 
   std::string compile(const plan::KernelSource& source) override {
     return jit::cubin(source.name, source.text, facts.capability);

@@ -1,12 +1,15 @@
 // Turns a plan into launches.
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <stdexcept>
+#include <thread>
 
 #include "cuda/faults.hpp"
 #include "expr/functions.hpp"
 #include "foveal/errors.hpp"
+#include "jit/jit.hpp"
 #include "jit/system.hpp"
 #include "support/merge.hpp"
 
@@ -15,6 +18,7 @@ namespace {
 
 std::atomic<Device*> emulated{nullptr};
 thread_local Recording* recording = nullptr;
+thread_local const Foresight* foresight = nullptr;
 std::atomic<std::size_t> changes{0};
 thread_local Planned* only_planned = nullptr;
 plan::Overrides::Values tile_overrides;
@@ -37,11 +41,10 @@ plan::Plan plan_of(const Call& call) {
 bool recorded(const plan::Plan& plan) {
   if (!recording) return false;
   for (const plan::Launch& launch : plan.launches) {
-    recording->sources.push_back(launch.source());
+    recording->launches.emplace_back(launch).source = [source = launch.source()] { return source; };
     // No driver is there to refuse it.
     if (launch.shared_bytes > recording->facts.shared_bytes)
-      throw std::logic_error(recording->sources.back().name +
-                             " asks for more shared memory than the GPU has.");
+      throw std::logic_error(launch.source().name + " asks for more shared memory than the GPU has.");
   }
   return true;
 }
@@ -52,6 +55,32 @@ void* find_loaded(Device& device, const std::string& key) {
   return found == device.loaded.by_key.end() ? nullptr : found->second;
 }
 
+// The kernels that take longest to compile come first. They are those with the most shared memory.
+std::vector<const plan::Launch*> by_size(std::span<const plan::Launch> launches) {
+  std::vector<const plan::Launch*> distinct;
+  for (const plan::Launch& launch : launches) {
+    if (std::ranges::find(distinct, launch.key, &plan::Launch::key) == distinct.end())
+      distinct.push_back(&launch);
+  }
+  std::ranges::stable_sort(distinct, std::greater{}, &plan::Launch::shared_bytes);
+  return distinct;
+}
+
+void compile_foreseen(Device& device, std::size_t busy_cores) {
+  const std::size_t cores = std::thread::hardware_concurrency();
+  if (foresight == nullptr || cores <= busy_cores) return;
+  Recording next{device.facts, {}};
+  recording = &next;
+  try {
+    foresight->next_calls();
+    std::vector<plan::KernelSource> sources;
+    for (const plan::Launch* launch : by_size(next.launches)) sources.push_back(launch->source());
+    device.compile_ahead(sources, cores - busy_cores);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): those calls will say so, if they come
+  }
+  recording = nullptr;
+}
+
 void load_missing(Device& device, const plan::Plan& plan) {
   struct Missing {
     const std::string* key;
@@ -59,16 +88,19 @@ void load_missing(Device& device, const plan::Plan& plan) {
     std::string image;
   };
   std::vector<Missing> missing;
-  for (const plan::Launch& launch : plan.launches) {
-    bool known = find_loaded(device, launch.key) != nullptr;
-    for (const Missing& other : missing) known = known || *other.key == launch.key;
-    if (!known) missing.push_back({&launch.key, launch.source(), {}});
+  std::size_t uncompiled = 0;
+  for (const plan::Launch* launch : by_size(plan.launches)) {
+    if (find_loaded(device, launch->key) != nullptr) continue;
+    missing.push_back({&launch->key, launch->source(), {}});
+    if (device.must_compile(missing.back().source)) ++uncompiled;
   }
   if (missing.empty()) return;
 
-  device.prepare_compiler();
-  jit::in_parallel(missing.size(),
-                   [&](std::size_t n) { missing[n].image = device.compile(missing[n].source); });
+  if (uncompiled > 0) compile_foreseen(device, uncompiled);
+  jit::in_parallel(missing.size(), [&](std::size_t n) {
+    if (n > 0 && uncompiled > 1) std::this_thread::sleep_for(jit::kHeadStart);
+    missing[n].image = device.compile(missing[n].source);
+  });
   const Entered entered(device);
   for (const Missing& one : missing) {
     void* kernel = device.load(one.image, one.source.name);
@@ -164,6 +196,11 @@ void run_plan(const Call& call, plan::Plan& plan) {
 }
 
 void record_into(Recording* next) { recording = next; }
+
+Foresight::Foresight(std::function<void()> next_calls) : next_calls(std::move(next_calls)) {
+  foresight = this;
+}
+Foresight::~Foresight() { foresight = nullptr; }
 
 void run(Call& call) {
   if (!recording) call.problem.faults = fault_record(call);

@@ -2,6 +2,8 @@
 //
 // A file is the cubin, its whole key, and a checksum of both. The key is all that decides the cubin, so a
 // folder can be filled on one machine and used on another. A file that is not right is compiled over.
+#include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <memory>
@@ -9,6 +11,7 @@
 #include <new>
 #include <shared_mutex>
 #include <system_error>
+#include <thread>
 #include <unordered_map>
 #include <utility>
 
@@ -62,27 +65,43 @@ std::shared_mutex busy;
 [[maybe_unused]] const bool kForkGuarded =
     (on_fork([] { busy.lock(); }, [] { busy.unlock(); }, [] { new (&busy) std::shared_mutex; }), true);
 
+std::atomic<bool> is_exiting{false};
+std::atomic<int> compiles{0};
+
 Entry& entry_for(const std::string& key) {
   static Memory* const memory = new Memory;  // never destroyed: a thread may be compiling at exit
   const std::lock_guard lock(memory->mutex);
   return memory->entries[key];
 }
 
-std::string obtain(const std::string& name, const std::string& text, int capability, bool must_store) {
-  const std::vector<std::string> options = options_for(capability);
-  const std::string key = key_for(text, options);
-  const std::shared_lock not_forking(busy);
+// A kernel, with all that the environment decides about it.
+struct Order {
+  Order(std::string kernel, std::string source, int capability)
+      : name(std::move(kernel)), text(std::move(source)), options(options_for(capability)) {}
+
+  std::string name, text;
+  std::vector<std::string> options;
+  std::string key = key_for(text, options);
+  std::string folder = cache_folder();
+  std::string file = name.substr(0, kMaxNameInFile) + "-" + digest(key) + ".cubin";
+
+  std::string read() const {
+    return folder.empty() ? "" : unseal(read_trusted_file(folder + "/" + file).value_or(""), key);
+  }
+};
+
+enum class Need { kNow, kOnDisk, kLater };
+
+// The caller shares `busy`.
+std::string obtain(const Order& order, Need need) {
+  const bool must_store = need == Need::kOnDisk;
+  const auto& [name, text, options, key, folder, file] = order;
   Entry& entry = entry_for(key);
   const std::lock_guard lock(entry.making);
   if (!entry.cubin.empty() && !must_store) return entry.cubin;
+  if (std::string stored = order.read(); !stored.empty()) return entry.cubin = std::move(stored);
 
-  const std::string folder = cache_folder();
-  const std::string file = name.substr(0, kMaxNameInFile) + "-" + digest(key) + ".cubin";
-  if (!folder.empty()) {
-    std::string stored = unseal(read_trusted_file(folder + "/" + file).value_or(""), key);
-    if (!stored.empty()) return entry.cubin = std::move(stored);
-  }
-
+  if (entry.cubin.empty() && need != Need::kLater) ++compiles;
   if (entry.cubin.empty()) entry.cubin = run_nvrtc(name, text, options).cubin;
   const std::string body = entry.cubin + key;
   std::error_code error = std::make_error_code(std::errc::no_such_file_or_directory);
@@ -111,17 +130,56 @@ std::string cache_folder() {
 }
 
 std::string cubin(const std::string& name, const std::string& text, int capability) {
-  return obtain(name, text, capability, false);
+  const Order order(name, text, capability);
+  const std::shared_lock not_forking(busy);
+  return obtain(order, Need::kNow);
+}
+
+bool must_compile(const std::string& name, const std::string& text, int capability) {
+  const Order order(name, text, capability);
+  const std::shared_lock not_forking(busy);
+  Entry& entry = entry_for(order.key);
+  const std::lock_guard lock(entry.making);
+  if (entry.cubin.empty()) entry.cubin = order.read();
+  return entry.cubin.empty();
+}
+
+void compile_ahead(const std::vector<std::pair<std::string, std::string>>& kernels, int capability,
+                   std::size_t threads) {
+  const auto orders = std::make_shared<std::vector<Order>>();
+  for (const auto& [name, text] : kernels) orders->emplace_back(name, text, capability);
+  const auto next = std::make_shared<std::atomic<std::size_t>>(0);
+  const auto work = [orders, next](bool is_first) {
+    std::this_thread::sleep_for((is_first ? 2 : 3) * kHeadStart);  // after all that the caller waits for
+    for (std::size_t n = (*next)++; n < orders->size(); n = (*next)++) {
+      const std::shared_lock not_forking(busy);
+      try {
+        if (!is_exiting) obtain((*orders)[n], Need::kLater);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      }
+    }
+  };
+  for (std::size_t n = 0; n < std::min(threads, orders->size()); ++n) std::thread(work, n == 0).detach();
+}
+
+void stop_compiling_ahead() {
+  is_exiting = true;
+  const std::lock_guard idle(busy);
 }
 
 void store(const std::string& name, const std::string& text, int capability) {
-  obtain(name, text, capability, true);
+  const Order order(name, text, capability);
+  const std::shared_lock not_forking(busy);
+  obtain(order, Need::kOnDisk);
 }
+
+int compile_count() { return compiles; }
 
 Compiled compile_verbosely(const std::string& name, const std::string& text, int capability) {
   std::vector<std::string> options = options_for(capability);
   options.emplace_back("--ptxas-options=-v");
   const std::shared_lock not_forking(busy);
+  ++compiles;
   return run_nvrtc(name, text, options);
 }
 

@@ -47,7 +47,6 @@ struct Nvrtc : Identity {
 };
 
 std::atomic<std::string (*)()> compiler_finder{nullptr};
-std::atomic<int> compiles{0};
 
 std::vector<std::string> candidates() {
   if (std::string chosen = environment("FOVEAL_NVRTC"); !chosen.empty()) return {chosen};
@@ -97,7 +96,6 @@ const Nvrtc& nvrtc() {
 
 const Compiler& compiler() { return nvrtc(); }
 void set_compiler_finder(std::string (*finder)()) { compiler_finder = finder; }
-int compile_count() { return compiles; }
 
 std::string target(int capability) {
   const Nvrtc& api = nvrtc();
@@ -146,7 +144,6 @@ Compiled run_nvrtc(const std::string& name, const std::string& text,
                                    static_cast<int>(header_texts.size()), header_texts.data(),
                                    header_paths.data()));
   const std::unique_ptr<Program, int (*)(Program*)> owner(&program, api.nvrtcDestroyProgram);
-  ++compiles;
   const int result = api.nvrtcCompileProgram(program, static_cast<int>(arguments.size()), arguments.data());
 
   Compiled compiled;

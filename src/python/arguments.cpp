@@ -1,5 +1,6 @@
 #include "python/arguments.hpp"
 
+#include "cuda/device.hpp"
 #include "python/options.hpp"
 
 namespace foveal::python {
@@ -18,6 +19,28 @@ void check_is_not_negated(nb::handle cache) {
   if (look_at(cache) && is_negated(cache))
     throw InvalidValue(
         "A cache is lazily negated, so nothing can be appended to it; pass its resolve_neg().");
+}
+
+// The backward pass that autograd will probably ask for. It is only recorded, so each tensor stands in for
+// its own gradient.
+void foresee_backward(const Request& forward) {
+  const nb::gil_scoped_acquire locked;
+  nb::list gradients;
+  bool has_any = false;
+  for (const nb::handle tensor : forward.tensors) {
+    const bool is_wanted = !tensor.is_none() && requires_grad(tensor);
+    gradients.append(is_wanted ? tensor : nb::none());
+    has_any = has_any || is_wanted;
+  }
+  if (!has_any) return;
+  const nb::tuple given = nb::make_tuple(forward.out, nb::none(), nb::tuple(gradients));
+  TorchCall torch;
+  with_arguments(torch, {forward.options, forward.tensors, forward.out, forward.statistics, given},
+                 [](const Arguments& a, const Context& context) {
+                   Inputs inputs = a.inputs;
+                   inputs.tile_maps = nullptr;  // planning would allocate there
+                   backward(inputs, a.outputs, a.gradients.value(), context);
+                 });
 }
 
 }  // namespace
@@ -54,8 +77,11 @@ void run_afresh(TorchCall& torch, const Request& request) {
   with_arguments(torch, request, [&](const Arguments& a, const Context& context) {
     if (only_appends) return append_to_cache(a.inputs.k, a.inputs.v, a.cache, a.inputs.layout, context);
     if (a.has_cache) return forward_with_cache(a.inputs, a.cache, a.outputs, context);
-    a.gradients ? backward(a.inputs, a.outputs, *a.gradients, context)
-                : forward(a.inputs, a.outputs, context);
+    if (a.gradients) return backward(a.inputs, a.outputs, *a.gradients, context);
+    const cuda::Foresight foresight([&] {
+      if (a.outputs.lse) foresee_backward(request);
+    });
+    forward(a.inputs, a.outputs, context);
   });
 }
 

@@ -24,6 +24,7 @@ std::string find_nvrtc() {
 
 void bind_compiler(nb::module_& m) {
   jit::set_compiler_finder(find_nvrtc);
+  Py_AtExit(jit::stop_compiling_ahead);
   nb::class_<jit::Compiler>(m, "Compiler")
       .def_ro("path", &jit::Compiler::path)
       .def_ro("major", &jit::Compiler::major)
@@ -44,6 +45,7 @@ void bind_compiler(nb::module_& m) {
         return nb::bytes(cubin.data(), cubin.size());
       },
       "name"_a, "text"_a, "capability"_a = 90);
+  m.def("compile_ahead", jit::compile_ahead);
   m.def("store", jit::store, nb::call_guard<nb::gil_scoped_release>());
   m.def(
       "compile_verbosely",
@@ -83,8 +85,10 @@ void bind_devices(nb::module_& m) {
     cuda::record_into(&recording);
     calls();
     nb::list sources;
-    for (const plan::KernelSource& source : recording.sources)
+    for (const plan::Launch& launch : recording.launches) {
+      const plan::KernelSource source = launch.source();
       sources.append(nb::make_tuple(source.name, source.text));
+    }
     return sources;
   });
   m.def("override_tiles", cuda::override_tiles);

@@ -169,6 +169,8 @@ const Compiler& compiler() {
   return later_than_the_driver;
 }
 std::string cubin(const std::string&, const std::string&, int) { return {}; }
+bool must_compile(const std::string&, const std::string&, int) { return false; }
+void compile_ahead(const std::vector<std::pair<std::string, std::string>>&, int, std::size_t) {}
 void store(const std::string&, const std::string&, int) {}
 }  // namespace foveal::jit
 

@@ -102,6 +102,30 @@ def test_a_fork_during_a_compile_leaves_the_child_able_to_compile(folder):
     assert len(_cache.entries()) == 2
 
 
+def ahead(values, threads):
+    return f"runtime.compile_ahead([('probe', {SOURCE!r} % n) for n in {values}], 90, {threads})\n"
+
+
+UNTIL_STORED = """
+import glob, time
+while len(glob.glob(runtime.cache_folder() + "/*.cubin")) < %d: time.sleep(0.001)
+"""
+
+
+def test_kernels_compiled_ahead_serve_later_calls_and_a_failure_stops_no_other(folder):
+    broken = "runtime.compile_ahead([('probe', 'no source')], 90, 1)\n"
+    digest, compiles = run(broken + ahead([1, 2, 3], 2) + UNTIL_STORED % 3 + REPORT)
+    assert compiles == 0
+    assert _cache.clear() == 3
+    assert run() == (digest, 1)
+
+
+def test_a_process_ends_cleanly_while_it_compiles_ahead(folder):
+    run(ahead(range(2000), 2) + UNTIL_STORED % 2 + "print(0, 0)")
+    assert len(_cache.entries()) < 2000
+    assert all(path.suffix == ".cubin" for path in _cache.entries())
+
+
 KILLED_IN_SECOND_COMPILE = "while runtime.compile_count() < 2: pass\nos.kill(os.getpid(), signal.SIGKILL)"
 FULL_DISK = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
 
