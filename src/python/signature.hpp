@@ -89,15 +89,18 @@ class Signature {
 
   bool add_tensor(PyObject* object) {
     const std::optional<Placed> placed = look_at(object);
-    if (!placed || !cuda::runs_on(placed->device) || is_negated(object)) return false;
+    if (!placed || !cuda::runs_on(placed->device)) return false;
     const Tensor& tensor = placed->tensor;
+    // Each question to torch costs as much as the rest. Only the parts of complex numbers are lazily negated.
+    const bool is_real = tensor.dtype <= DType::kFloat64 || tensor.dtype == DType::kFloat8E4M3;
+    if (is_real && is_negated(object)) return false;
     if (operands.is_full() || !has_room(2 * tensor.shape.size() + 1)) return false;
     if (operands.size() == 0) {
       device = placed->device;
       is_float32_ = tensor.dtype == DType::kFloat32;
     }
     operands.add(object, tensor);
-    const std::uint64_t is_watched = records_graph_ && requires_grad(object) ? 1 : 0;
+    const std::uint64_t is_watched = records_graph_ && is_real && requires_grad(object) ? 1 : 0;
     add(static_cast<std::uint64_t>(placed->device) << 32 | is_watched << 24 | tensor.shape.size() << 16 |
         static_cast<std::uint64_t>(tensor.dtype) << 8 | address_of(tensor) % cuda::Replay::kAlignment);
     for (const std::int64_t size : tensor.shape) add(size);

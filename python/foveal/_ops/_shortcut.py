@@ -98,7 +98,7 @@ class _Shortcut(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, done: tuple[Settings, int | None, Tensors], *tensors: Any) -> Any:
         ctx.settings, ctx.seed, results = done
-        ctx.save_for_backward(*results, *tensors)
+        ctx.to_save = results + tensors  # all that `save_for_backward` does
         return results[0]
 
     @staticmethod
