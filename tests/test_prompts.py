@@ -86,11 +86,24 @@ def test_few_tiles_split_their_keys(backend, many_multiprocessors):
     assert "merge" not in served.explain(deterministic=True).kernels[-1]
 
 
-def test_a_packed_batch_splits_its_long_sequences(backend, many_multiprocessors):
-    counts = [1, 50, 0, 9, 1]
+# The second has more tiles than its merge is launched for.
+@pytest.mark.parametrize("counts", [[1, 50, 0, 9, 1], [1, 6, 6, 6, 6]], ids=str)
+def test_a_packed_batch_splits_its_long_sequences(backend, many_multiprocessors, counts):
     served = Served(backend, [40, 3300, 5, 2100, 2000], counts, counts, page_size=16, heads=4, kv_heads=1)
     assert "merge" in kernels_on_hopper(served).partition("sm90_forward")[2] or backend.name == "cuda"
     served.check(causal=True)
+
+
+def test_prompts_follow_the_decoding_kernel_at_once_since_they_do_not_wait(monkeypatch):
+    monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
+    q = torch.empty(193, 32, 128, dtype=torch.bfloat16)
+    cache = torch.empty(1, 8192, 8, 128, dtype=FLOAT8).expand(64, -1, -1, -1)
+    lens, boundaries = torch.full((64,), 8192), torch.tensor([0, *range(130, 194)])
+    found = foveal.explain(
+        q, cache, cache, cache_lens=lens, cu_seqlens_q=boundaries, causal=True, capability=90
+    )
+    steps = ["copy_keys", "decode_attend", "sm90_forward", "decode_merge", "decode_merge"]
+    assert all(step in name for step, name in zip(steps, found.kernels, strict=True))
 
 
 def test_what_lies_behind_a_window_may_be_anything(backend):

@@ -160,26 +160,17 @@ FOVEAL_INLINE Merged<Runs> gather(const SplitMergeParams& params, const PartialR
   return merged;
 }
 
-// `Largest`: each partial result's reference is its largest score, and `max_scores` is wanted.
+// `warp` counts among the slot's own.
 template <class T, int AtOnce, int Runs, bool Largest>
-FOVEAL_INLINE void merge(const SplitMergeParams& params) {
+FOVEAL_INLINE void merge_slot(const SplitMergeParams& params, const PartialResult& partial, int slot,
+                              int warp) {
   const Splitting& splitting = params.splitting;
   const Packing& packing = params.packing;
-  const int warp = ptx::block_index() * (kMergeThreads / 32) + ptx::uniform(ptx::thread_index() / 32);
-  const int slot = warp / splitting.merge_warps;
   const int partition = packing.groups.quotient(slot) / splitting.slots;
   const int group = packing.groups.remainder(slot);
-
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
-  if (partition >= splitting.partitions) return;
-  const PartialResult partial = ptx::load(splitting.partials + slot);
-  if (partial.count == 0) return;
-
   const int all = partial.queries * packing.heads.value * (params.dim_v / Runs / 4);
   const int each = ceil_div(all, partial.count * splitting.merge_warps);
-  const int begin =
-      ((partition - partial.first_partition) * splitting.merge_warps + warp % splitting.merge_warps) * each;
+  const int begin = ((partition - partial.first_partition) * splitting.merge_warps + warp) * each;
   const int end = lesser(begin + each, all);
   int sharing = 0;  // the log of the lanes that share a quad
   while (sharing < 5 && AtOnce << sharing < partial.count) ++sharing;
@@ -195,6 +186,26 @@ FOVEAL_INLINE void merge(const SplitMergeParams& params) {
         gather<AtOnce, Runs>(params, partial, group, quad, exists ? turn : partial.count, 1 << sharing);
     merged.join_lanes(1 << sharing);
     if (exists && turn == 0) quad.write<T, Largest>(params, packing, index, partial.first_row, merged);
+  }
+}
+
+// `Largest`: each partial result's reference is its largest score, and `max_scores` is wanted.
+template <class T, int AtOnce, int Runs, bool Largest>
+FOVEAL_INLINE void merge(const SplitMergeParams& params) {
+  const Splitting& splitting = params.splitting;
+  const int groups = params.packing.groups.value;
+  const int slots = splitting.partitions * splitting.slots * groups;
+  const int round = splitting.likely_partitions > 0 ? splitting.likely_partitions * groups : slots;
+  const int warp = ptx::block_index() * (kMergeThreads / 32) + ptx::uniform(ptx::thread_index() / 32);
+  const int first = warp / splitting.merge_warps;
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  FOVEAL_NO_UNROLL
+  for (int slot = first; first < round && slot < slots; slot += round) {
+    const PartialResult partial = ptx::load(splitting.partials + slot);
+    if (partial.count < 0) return;
+    if (partial.count > 0)
+      merge_slot<T, AtOnce, Runs, Largest>(params, partial, slot, warp % splitting.merge_warps);
   }
 }
 

@@ -237,6 +237,19 @@ FOVEAL_INLINE void touch_parameters(const Params& params) {
   if (sum == (params.factors.scale < 0 ? 1 : 2)) ptx::pause();  // a use that the compiler cannot drop
 }
 
+// The prompts' kernel runs beside this one, and does not wait. So it may start only when the kernel before
+// has ended, and its counter is zero.
+FOVEAL_INLINE void let_prompts_start(int* counter) {
+  if (ptx::block_index() == 0) {
+    if (ptx::thread_index() == 0) {
+      ptx::store(counter, 0);
+      ptx::fence_global();
+    }
+    ptx::sync_block();
+  }
+  ptx::let_next_kernel_start();
+}
+
 // `Kind` is a Worker whose `attend(ring)` walks the keys, and ends with `is_spoiled`.
 template <Config C, Variant V, class Kind, class... Kept>
 FOVEAL_INLINE void run_workers(const Params& params, Kept&... kept) {
@@ -250,10 +263,11 @@ FOVEAL_INLINE void run_workers(const Params& params, Kept&... kept) {
   const int number = kJoins ? ptx::block_index() : ptx::block_index() * C.workers + in_block;
   const int partition = kJoins ? groups.quotient(number) * C.workers + in_block : groups.quotient(number);
   const int group = groups.remainder(number);
-  ptx::let_next_kernel_start();
+  const bool has_prompts = V.ragged && params.counter != nullptr;
+  if (!has_prompts) ptx::let_next_kernel_start();
   if constexpr (kJoins) touch_parameters(params);
   if constexpr (!kWaitsLate) ptx::wait_for_previous_kernel();
-  if (V.ragged && params.counter != nullptr && number == 0) ptx::store(params.counter, 0);
+  if (has_prompts) let_prompts_start(params.counter);
   if (partition >= splitting.partitions) return;
   for (int slot = 0; !kJoins && slot < splitting.slots && ptx::thread_index() % (32 * C.warps) == 0; ++slot) {
     ptx::store(&splitting.partials[(partition * splitting.slots + slot) * groups.value + group].count, 0);

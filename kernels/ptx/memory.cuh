@@ -94,6 +94,9 @@ FOVEAL_INLINE T atomic_add(T* pointer, T value) {
   return atomicAdd(pointer, value);
 }
 
+// Whoever sees what this thread does next also sees its earlier stores.
+FOVEAL_INLINE void fence_global() { __threadfence(); }
+
 // Returns the value before. Whoever sees the new one also sees this thread's earlier stores.
 FOVEAL_INLINE int exchange_in_order(int* pointer, int value) {
   __threadfence();

@@ -43,6 +43,7 @@ struct ForwardParams {
   Claims claims;
   KeyCopies copies;
   EightBitOperands eight_bit;
+  bool runs_beside = false;  // the kernel before, which decodes the batch's short sequences
 };
 
 // How far the backward kernel has come with dQ's sums. Tiles are counted in the order of its units.

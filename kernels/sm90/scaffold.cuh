@@ -26,6 +26,9 @@ struct BlockFrame {
   const CommonParams& common = params.common;
   const Problem& problem = common.problem;
   const u32 base = ptx::shared_base();
+
+  // Then it does not wait for the kernel before until its end.
+  static FOVEAL_INLINE bool runs_beside() { return false; }
 };
 
 // The first consumer is a `First`, and the rest are `Others`. Each is told its warp, among those of its kind.
@@ -41,7 +44,7 @@ FOVEAL_INLINE void run_block(const Params& params) {
   for (int input = 0; input < Block::kMaps && ptx::thread_index() == 32; ++input)
     ptx::prefetch_map(params.common.maps[input]);
   ptx::sync_block();
-  ptx::wait_for_previous_kernel();
+  if (!block.runs_beside()) ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int warp = ptx::uniform(ptx::thread_index() / 32);
   if constexpr (requires { block.has_work(); }) {
@@ -50,6 +53,8 @@ FOVEAL_INLINE void run_block(const Params& params) {
   if (warp < 4) {
     ptx::shrink_registers<T.producer_registers>();
     block.produce(warp);
+    // The next kernel waits for this one alone. The other blocks make room for those that have yet to start.
+    if (block.runs_beside() && ptx::block_index() + 1 == ptx::block_count()) ptx::wait_for_previous_kernel();
     return;
   }
   ptx::grow_registers<T.consumer_registers()>();

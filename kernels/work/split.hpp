@@ -20,7 +20,9 @@ struct Packing {
 
 // What the merge is told of a partial result in a slot.
 struct alignas(16) PartialResult {
-  int count;            // of its tile's splits, which follow each other by partition; 0 if the slot is empty
+  // Of its tile's splits, which follow each other by partition. 0 if the slot is empty, and -1 if all later
+  // ones are too.
+  int count;
   int first_partition;  // that holds one of them
   int batch;
   int first_row;  // in out
@@ -37,7 +39,9 @@ struct Splitting {
   PartialResult* partials = nullptr;  // [partition, slot, group]
   Floats2* statistics = nullptr;      // [partition, slot, group, row]: the softmax's reference and sum
   float* sums = nullptr;              // [partition, slot, group, row, dim_v]
-  int merge_warps = 1;                // for each slot
+  // If most partitions are likely to have no tile, the merge is launched for so many, and goes round.
+  int likely_partitions = 0;
+  int merge_warps = 1;  // for each slot
 
   FOVEAL_INLINE constexpr int splits_of(int tiles) const {
     return clamped(tiles / least_tiles, 1, most_splits);

@@ -1,6 +1,7 @@
 // Plans the kernels of kernels/decode.
 #include <algorithm>
 #include <climits>
+#include <functional>
 
 #include "decode/params.hpp"
 #include "expr/functions.hpp"
@@ -68,11 +69,25 @@ class DecodePass {
     const bool alike = usual * problem_.batch == problem_.seq_q;
     const bool drafts = is_wide(problem_) ? alike && usual <= 4 : alike || usual <= 4;
     params_.counter = plan_.workspace.take<int>(1);
+    const std::ptrdiff_t first = std::ssize(plan_.launches);
     add_short(!call_.deterministic && drafts && is_short(usual) ? usual : 1);
+    const std::ptrdiff_t end = std::ssize(plan_.launches);
     add_long(params_.packing.queries + 1);
+    put_around_prompts(first, end);
   }
 
  private:
+  // Moves the short sequences' kernel to just before one that runs beside it, and their merge to the end.
+  void put_around_prompts(std::ptrdiff_t first, std::ptrdiff_t end) {
+    std::vector<Launch>& all = plan_.launches;
+    const auto prompts =
+        std::find_if(all.begin() + end, all.end(), std::mem_fn(&Launch::runs_beside_previous));
+    if (prompts == all.end()) return;
+    const auto attend = all.begin() + first;
+    std::rotate(attend + 1, all.begin() + end, all.end());
+    std::rotate(attend, attend + 1, prompts - (end - first - 1));
+  }
+
   int most_tiles(const decode::Config& config) const {
     return static_cast<int>(ceil_div<i64>(most_keys(problem_), config.keys));
   }

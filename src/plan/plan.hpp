@@ -61,7 +61,8 @@ struct Launch {
   std::string key;
   std::function<KernelSource()> source;
   int blocks = 0, threads = 0, shared_bytes = 0;
-  bool overlaps_previous = false;  // it calls ptx::wait_for_previous_kernel
+  bool overlaps_previous = false;     // it calls ptx::wait_for_previous_kernel
+  bool runs_beside_previous = false;  // and only at its end, since it needs none of that kernel's results
   std::vector<std::byte> parameters;
   std::vector<MapRequest> maps;
   const PointerList* pointers = nullptr;  // in `parameters`

@@ -13,7 +13,8 @@ inline bool is_wide(const Problem& problem) { return std::max(problem.dim, probl
 inline bool is_float32(const Problem& problem) { return problem.q.type == Scalar::kF32; }
 
 // Adds the forward kernel for a cache's sequences of at least `least_queries`, after the append. False if the
-// decoding kernels would be quicker, or alone can read this cache.
+// decoding kernels would be quicker, or alone can read this cache. With `zeroed_counter`, it runs beside the
+// kernel that zeroes that, which the caller must put just before it.
 bool add_sm90_prompts(Plan& plan, const Call& call, const DeviceFacts& device, int least_queries,
                       const Claims& claims, int* zeroed_counter);
 

@@ -69,6 +69,8 @@ class ForwardPass : Sm90Pass {
                                .claims = claims};
     sm90::CommonParams& common = params.common;
     schedule(params, config, counter);
+    params.runs_beside = counter != nullptr;
+    if (params.runs_beside) common.schedule.counter = counter;
     common.tile_map = tile_map(config.tile_q(), config.tile_kv, false);
 
     const int keys = config.page_rows != 0 ? config.page_rows : config.tile_kv;
@@ -87,6 +89,7 @@ class ForwardPass : Sm90Pass {
     if (variant_.streams_bias()) map_input(common, sm90::kBias, config.tile_q(), config.tile_kv);
     add_launch({"forward", "sm90/forward/forward.cuh"}, config, variant_, params,
                key_walker_items(config, common.schedule));
+    plan_.launches.back().runs_beside_previous = params.runs_beside;
     add_split_merge(plan_, problem_, device_, params.splitting, params.packing, config.dim_v);
     writebacks_.add_to(plan_);
   }
@@ -160,6 +163,7 @@ class ForwardPass : Sm90Pass {
     splitting.most_splits = splits(packing.queries, config.warpgroups.blocks_per_sm);
     splitting.partitions = grid_of(all.most * splitting.most_splits);
     splitting.slots = 1;
+    if (counted) splitting.likely_partitions = grid_of((all.full + 1) * splitting.most_splits);
     take_slots(plan_, splitting, packing, config.dim_v);
     // Those that have work come first, and are no more than the blocks.
     axis.heads *= splitting.most_splits;

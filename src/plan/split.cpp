@@ -74,7 +74,9 @@ void add_split_merge(Plan& plan, const Problem& problem, const DeviceFacts& devi
     const int resident = device.multiprocessors * (at_once * runs == 2 ? 32 : 20);
     splitting.merge_warps = static_cast<int>(std::clamp<i64>(resident / slots, 1, splitting.merge_warps));
   }
-  const i64 blocks = ceil_div<i64>(slots * splitting.merge_warps, kMergeThreads / 32);
+  const i64 launched =
+      splitting.likely_partitions > 0 ? i64{splitting.likely_partitions} * packing.groups.value : slots;
+  const i64 blocks = ceil_div<i64>(launched * splitting.merge_warps, kMergeThreads / 32);
   const SplitMergeParams params{problem.out,
                                 problem.lse,
                                 problem.lse_residual,

@@ -51,6 +51,11 @@ struct ForwardBlock : BlockFrame<Params> {
     bias.initialise(1, kReaders);
   }
 
+  FOVEAL_INLINE bool runs_beside() const {
+    if constexpr (V.cached) return params.runs_beside;
+    return false;
+  }
+
   FOVEAL_INLINE bool has_work() const {
     if constexpr (C.settles != 0) return any_tile_needs_settling<C.warpgroups.threads()>(params.tiles);
     return true;
@@ -70,7 +75,7 @@ struct ForwardBlock : BlockFrame<Params> {
     ptx::Coordinates kept{0, -1};  // the bias in shared memory
     // In a packed call with a cache, short sequences are left to the decoding kernel.
     int long_tiles = -1;
-    if constexpr (V.cached) long_tiles = problem.packed() ? long_sequences().count() : -1;
+    if constexpr (V.cached) long_tiles = problem.packed() ? ptx::uniform(long_sequences().count()) : -1;
     const auto take = [&](int index) FOVEAL_LAMBDA {
       WorkItem item{};
       if (!schedule.template find < V.ragged && !V.cached > (index, problem, kQueries, item)) return;
@@ -87,9 +92,38 @@ struct ForwardBlock : BlockFrame<Params> {
       for (auto unit = static_cast<int>(run * i64{schedule.units} / runs); unit < end; ++unit)
         take(unit * schedule.tiles + ptx::block_index() % schedule.tiles);
       works.publish({});
+    } else if constexpr (V.cached) {
+      const int tiles = long_tiles < 0 ? schedule.tiles : lesser(long_tiles, schedule.tiles);
+      if (C.splits != 0 && long_tiles >= 0) close_slots(tiles);
+      take_prompts(tiles, take);
     } else {
-      take_items(works, schedule, long_tiles == 0 && C.splits == 0 ? 0 : schedule.items, take);
+      take_items(works, schedule, schedule.items, take);
     }
+  }
+
+  // Tells the merge that no tile has the slots from here on.
+  FOVEAL_INLINE void close_slots(int tiles) const {
+    const Splitting& splitting = params.splitting;
+    FOVEAL_NO_UNROLL
+    for (int slot = slot_of(tiles * splitting.most_splits, 32 * ptx::block_index() + lane_index());
+         slot < slot_of(splitting.partitions, 0); slot += 32 * ptx::block_count())
+      ptx::store(&splitting.partials[slot].count, -1);
+  }
+
+  // Only the first `tiles` of each unit exist. Beside the decoding kernel a block may start late, so no item
+  // is kept for it.
+  template <class Take>
+  FOVEAL_INLINE void take_prompts(int tiles, Take take) {
+    const Schedule& schedule = common.schedule;
+    const int live = tiles * schedule.section_units.value;  // of a section's items
+    const int items = schedule.section_items.quotient(schedule.items) * live;
+    const auto after = [&](int index) FOVEAL_LAMBDA {
+      return next_item(schedule, index) - (runs_beside() ? ptx::block_count() : 0);
+    };
+    for (int index = runs_beside() && items > 0 ? after(0) : ptx::block_index(); index < items;
+         index = after(index))
+      take(ptx::uniform(index / live * schedule.section_items.value + index % live));
+    works.publish({});
   }
 
   FOVEAL_INLINE LongSequences long_sequences() const {

@@ -103,8 +103,9 @@ class EmulatedDevice final : public cuda::Device {
                                         1);  // for its alignment
       std::memcpy(parameters.data(), launch.parameters.data(), launch.parameters.size());
       run_grid({*entry, launch.blocks, launch.threads, launch.shared_bytes,
-                launch.overlaps_previous && facts.capability >= 90, parameters.data(), expected_regions,
-                facts.multiprocessors, seed, std::getenv("FOVEAL_EMULATOR_STRICT") != nullptr});
+                launch.overlaps_previous && facts.capability >= 90, launch.runs_beside_previous,
+                parameters.data(), expected_regions, facts.multiprocessors, seed,
+                std::getenv("FOVEAL_EMULATOR_STRICT") != nullptr});
     } catch (const std::runtime_error& fault) {
       throw std::runtime_error(text("emulator: %s (%d blocks of %d threads, seed %llu): ", name.c_str(),
                                     launch.blocks, launch.threads, seed) +

@@ -47,6 +47,6 @@ int load_acquire(const int* pointer) {
   return *pointer;
 }
 
-void wait_for_previous_kernel() { self->block->may_touch_global = true; }
+void wait_for_previous_kernel() { self->block->may_touch_global = machine->has_waited = true; }
 
 }  // namespace foveal::emulator

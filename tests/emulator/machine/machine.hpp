@@ -158,7 +158,7 @@ struct Operation {
 struct Grid {
   Entry entry;
   int blocks, threads, shared_bytes;
-  bool overlaps_previous;
+  bool overlaps_previous, runs_beside_previous;
   const void* parameters;
   std::vector<Region> regions;
   int multiprocessors;
@@ -174,8 +174,9 @@ struct Machine {
   std::vector<Warp*> ready;
   std::vector<Operation> operations;
   Waiters pollers;
-  int idle_rounds = 0;  // of polling, since global memory last changed
-  u64 clock = 1;        // counts proxy fences
+  int idle_rounds = 0;      // of polling, since global memory last changed
+  u64 clock = 1;            // counts proxy fences
+  bool has_waited = false;  // some thread, for the kernel before
   std::string failure;
 };
 

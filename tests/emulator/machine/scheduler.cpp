@@ -60,7 +60,7 @@ void start_block() {
   const Grid& grid = machine->grid;
   Block& block = *machine->resident.emplace_back(
       std::make_unique<Block>(machine->next_block++, grid.threads, grid.shared_bytes));
-  block.may_touch_global = !grid.overlaps_previous;
+  block.may_touch_global = !grid.overlaps_previous || grid.runs_beside_previous;
   block.live_warps = static_cast<int>(block.warps.size());
   for (int index = 0; index < grid.threads; ++index) {
     Thread& thread = block.threads[index];
@@ -150,7 +150,12 @@ void schedule() {
     if (!machine->ready.empty()) {
       run_some_warp();
     } else if (!unblock()) {
-      if (!machine->resident.empty()) machine->failure = describe_deadlock();
+      if (!machine->resident.empty()) {
+        machine->failure = describe_deadlock();
+      } else if (grid.runs_beside_previous && !machine->has_waited) {
+        machine->failure =
+            "no thread calls wait_for_previous_kernel, so the next kernel may overtake that one";
+      }
       return;
     }
   }

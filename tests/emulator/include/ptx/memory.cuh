@@ -46,6 +46,8 @@ T atomic_add(T* pointer, T value) {
   store<T>(pointer, before + value);
   return before;
 }
+inline void fence_global() {}
+
 inline int exchange_in_order(int* pointer, int value) {
   const int before = load(pointer);
   store(pointer, value);
