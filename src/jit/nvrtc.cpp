@@ -122,6 +122,8 @@ std::string target(int capability) {
 
 std::vector<std::string> options_for(int capability) {
   std::vector<std::string> options = {"-arch=" + target(capability), "-std=c++20", "-default-device"};
+  // Leaves out the declarations of textures and of the CUDA runtime.
+  if (nvrtc().number() >= 1204) options.emplace_back("-minimal");
   // NVRTC's own cache would start the driver, and hides ptxas's log.
   if (nvrtc().number() >= 1209) options.emplace_back("--no-cache");
   if (environment("FOVEAL_LINEINFO") == "1") options.emplace_back("-lineinfo");
