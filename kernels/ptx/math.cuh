@@ -10,6 +10,8 @@ FOVEAL_INLINE u32 as_bits(float value) { return __float_as_uint(value); }
 FOVEAL_INLINE float infinity() { return as_float(0x7F800000U); }
 
 FOVEAL_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+// Rounded toward -inf.
+FOVEAL_INLINE float fma_down(float a, float b, float c) { return __fmaf_rd(a, b, c); }
 // A product that is never fused into a later sum.
 FOVEAL_INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
 FOVEAL_INLINE float multiply_toward_zero(float a, float b) { return __fmul_rz(a, b); }
@@ -90,6 +92,13 @@ FOVEAL_INLINE u32 pack(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
 #endif
+  return word;
+}
+
+// As pack<f16>, but a negative number becomes zero, and a NaN 0x7FFF (sm_80).
+FOVEAL_INLINE u32 pack_positive_f16(float low, float high) {
+  u32 word;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 }
 

@@ -184,9 +184,8 @@ struct Wgmma8;
     }                                                                                               \
   };
 
-FOVEAL_WGMMA8(64, 32, 33, 34, 35, 36, 37)
-FOVEAL_WGMMA8(72, 36, 37, 38, 39, 40, 41)
 FOVEAL_WGMMA8(128, 64, 65, 66, 67, 68, 69)
+FOVEAL_WGMMA8(136, 68, 69, 70, 71, 72, 73)
 
 // For int8, whose sums are exact, with N = 128.
 #undef FOVEAL_FOUR

@@ -65,8 +65,7 @@ class EightBitPass : Sm90Pass {
         overreach(3 * sm90::kGroupRows, block) > 1.25 * overreach(2 * sm90::kGroupRows, block);
     sm90::ForwardConfig c{warpgroups_of(takes_two ? 2 : 3), padded(problem_.dim), padded(problem_.dim_v)};
     c.eight_bit = quantizes_ ? sm90::kInt8 : sm90::kFloat8;
-    // On an H200, turns speed up three float8 consumers, and slow down the others.
-    c.warpgroups.take_turns = int{!quantizes_ && !takes_two};
+    c.warpgroups.take_turns = 0;
     c.tile_kv = kEightBitTile;
     c.q_stages = 2;
     c.k_stages = c.v_stages = 3;
@@ -140,7 +139,7 @@ bool pays(const Call& call, const DeviceFacts& device) {
   const Problem& problem = call.problem;
   // Packing a 16-bit row of Q, K or V takes as long as the products save on that many scores. Float8 would
   // else be widened, which takes longer.
-  int row_cost = call.is_float8() ? 0 : 1700;
+  int row_cost = call.is_float8() ? 0 : 1000;
   device.overrides.apply("eight_bit.", {{"row_cost", &row_cost}});
   if (row_cost < 0) return true;
   const int sequences = problem.packed() ? problem.batch : 1;

@@ -88,6 +88,21 @@ def test_a_finite_bfloat16_saturates_and_keeps_nan(run):
     assert_same(per_thread(run, "kBits", data, torch.bfloat16)[:, 8:10], expected)
 
 
+def test_a_positive_float16_keeps_subnormals_and_nan(run):
+    data = torch.randn(128, 8) * 64 * 2**-24
+    data[:3, 0] = data[3:6, 1] = torch.tensor([-inf, nan, 2.5 * 2**-24])
+    steps = (data[:, :2] * 2**24).round().clamp(min=0).nan_to_num(0x7FFF)
+    assert_same(per_thread(run, "kBits", data, torch.int16)[:, 10:12], steps.short())
+
+
+def test_a_sum_rounds_down(run):
+    data = torch.randn(128, 8)
+    exact = data[:, 0].double() * data[:, 1] + 1
+    nearest = exact.float()
+    expected = torch.where(nearest > exact, nearest.nextafter(torch.tensor(-inf)), nearest)
+    assert_same(per_thread(run, "kBits", data, torch.float32)[:, 6], expected)
+
+
 def test_exchange(run):
     data = random_words()
     value, warp = data[:, 0].long() % 2**32, THREADS // 32

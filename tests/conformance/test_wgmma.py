@@ -60,9 +60,7 @@ def test_operands_can_start_inside_a_tile(run, form, n, first_b):
     check_product(run, n, form, 128, first_a=64, first_b=first_b)
 
 
-@pytest.mark.parametrize(
-    "case, n", [("kInt8", 128), ("kFloat8", 128), ("kRegisters64", 64), ("kRegisters72", 72)]
-)
+@pytest.mark.parametrize("case, n", [("kInt8", 128), ("kFloat8", 128), ("kRegisters", 136)])
 def test_eight_bit_product(run, case, n):
     stored, sums = (torch.int8, torch.int32) if case == "kInt8" else (torch.float8_e4m3fn, torch.float32)
     a, b = (small_integers(rows, 2 * DEPTH, dtype=torch.float32) for rows in (64, n))

@@ -5,7 +5,7 @@
 // the tensor cores keep only some 14 bits of a float8 sum.
 //
 // That sum takes the registers of the scores, so a consumer does one thing at a time, and others fill its
-// waits.
+// waits. Yet little runs beside 8-bit products, so each instruction of the loop adds to its time.
 #pragma once
 
 #include "ptx/float8.cuh"
@@ -45,26 +45,19 @@ class EightBitConsumer : KeyWalker<C, V, Functions, ForwardParams> {
   }
 
  private:
-  // What a tile's P·V, and its sum of weights, are multiplied by.
-  struct Gains {
-    float of_row[2];
-    float of_values;
-  };
+  // It then needs no register of the lane's own.
+  static FOVEAL_INLINE float uniform(float value) {
+    return ptx::as_float(ptx::uniform(static_cast<int>(ptx::as_bits(value))));
+  }
 
-  // P·V comes in two halves, so that one is added while the other runs.
   FOVEAL_INLINE void step() {
-    const Gains gains = weigh(start_scores());
-    v.wait_full();
-    start_values(left_, 0);
-    start_values(right_, kOnesRows + kHalf);
-    await<1>(left_);
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half)
-      softmax_.sum[half] = ptx::fma(left_[2 * half], gains.of_row[half], softmax_.sum[half]);
-    add<kOnesRows / 2, 0>(left_, gains);
-    await<0>(right_, weights_);
-    v.release();
-    add<0, kHalf / 2>(right_, gains);
+    const Floats2 units = start_scores();
+    float tops[2];
+    finish_scores(tops);
+    float gains[2];  // what the tile's weights count for
+    weigh(tops, units.x, gains);
+    walk_.next();
+    add_values(gains, kQuantized ? uniform(units.y) : 1);
   }
 
   FOVEAL_INLINE const Floats2* query_row(int half) const {
@@ -88,7 +81,7 @@ class EightBitConsumer : KeyWalker<C, V, Functions, ForwardParams> {
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) unit_[half] = ptx::load(query_row(half)).x * scale;
     } else {
-      unit_[0] = unit_[1] = head_scales().x * scale;
+      unit_[0] = unit_[1] = uniform(head_scales().x * scale + kLeastFactor);
     }
     softmax_.reset();
     out_.clear();
@@ -100,7 +93,8 @@ class EightBitConsumer : KeyWalker<C, V, Functions, ForwardParams> {
     q.release();
     if constexpr (kQuantized) {
       const auto work = works.read();
-      const float* const mean = params.eight_bit.mean(problem, work.batch, work.head, true) + lane_column();
+      const float* mean = params.eight_bit.mean(problem, work.batch, work.head, true) + lane_column();
+      ptx::pin(mean);  // else each load's address is made from scratch
       FOVEAL_UNROLL
       for (int e = 0; e < out_.kSize; e += 2) {
         const Floats2 pair = ptx::load(reinterpret_cast<const Floats2*>(mean + column_of(e)));
@@ -119,7 +113,9 @@ class EightBitConsumer : KeyWalker<C, V, Functions, ForwardParams> {
     // Each of a row's four lanes has the whole sum.
     softmax_.sum[0] *= 0.25F;
     softmax_.sum[1] *= 0.25F;
-    write_results<C, V>(*this, warp_, softmax_, out_);
+    u32 warp = warp_;
+    ptx::pin(warp);  // else the output's addresses are made once, and spilled
+    write_results<C, V>(*this, warp, softmax_, out_);
   }
 
   // Returns the tile's units.
@@ -146,82 +142,111 @@ class EightBitConsumer : KeyWalker<C, V, Functions, ForwardParams> {
     return units;
   }
 
-  // From the running product Q·K to `weights_`.
-  FOVEAL_INLINE Gains weigh(Floats2 units) {
+  // From the running product Q·K to `scores_`, and this lane's largest in each row.
+  FOVEAL_INLINE void finish_scores(float (&tops)[2]) {
     kQuantized ? await<0>(products_) : await<0>(scores_);
     k.release();
-    FOVEAL_UNROLL
-    for (int e = 0; kQuantized && e < scores_.kSize; ++e)
-      scores_[e] = static_cast<float>(static_cast<int>(products_.at[e]));
+    const auto product = [&](int e) FOVEAL_LAMBDA { return static_cast<int>(products_.at[e]); };
+    const auto convert = [&]() FOVEAL_LAMBDA {
+      FOVEAL_UNROLL
+      for (int e = 0; kQuantized && e < scores_.kSize; ++e) scores_[e] = static_cast<float>(product(e));
+    };
+    if (kQuantized && !walk_.needs_custom_mask() && !this->needs_bounds()) {
+      // One instruction compares three integers, but only two floats.
+      int chains[4] = {product(0), product(2), product(4), product(6)};
+      FOVEAL_UNROLL
+      for (int e = 0; e < scores_.kSize; e += 2)
+        chains[e / 2 % 4] = greater(chains[e / 2 % 4], greater(product(e), product(e + 1)));
+      tops[0] = static_cast<float>(greater(chains[0], chains[2]));
+      tops[1] = static_cast<float>(greater(chains[1], chains[3]));
+      convert();
+      return;
+    }
+    convert();
     ScoreMemory<kEightBitTile> unused;
     this->modify_scores(unused);
-
-    Gains gains{.of_values = units.y};
-    float factor[2];
-    float base[2];
-    float carry[2];
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      factor[half] = unit_[half] * units.x + kLeastFactor;
-      const float top = ptx::multiply(row_max(Softmax::lane_maximum(scores_, half)), factor[half]);
-      const float growth = top - softmax_.reference[half];
-      const bool moves = growth > kSlack;
-      carry[half] = moves ? ptx::exp2(-growth) : 1.0F;
-      if (moves) softmax_.reference[half] = top;
-      base[half] = top == -ptx::infinity() ? 0.0F : top - kTopWeight;
-      gains.of_row[half] = top == -ptx::infinity() ? 0.0F : ptx::exp2(base[half] - softmax_.reference[half]);
-    }
-    // With no branch between them, the roundings fill the gaps between the exponentials.
-    rescale(carry);
-    FOVEAL_UNROLL
-    for (int e = 0; e < scores_.kSize; ++e)
-      scores_[e] = ptx::exp2(ptx::fma(scores_[e], factor[half_of(e)], -base[half_of(e)]));
-    round_weights();
-    walk_.next();
-    return gains;
-  }
-
-  FOVEAL_INLINE void rescale(const float (&carry)[2]) {
-    if (!ptx::any(carry[0] != 1 || carry[1] != 1)) return;
-    out_.scale_rows(carry[0], carry[1]);
-    softmax_.sum[0] *= carry[0];
-    softmax_.sum[1] *= carry[1];
+    tops[0] = Softmax::lane_maximum(scores_, 0);
+    tops[1] = Softmax::lane_maximum(scores_, 1);
   }
 
   // A lane keeps its own keys. The rows of V are in the order that this gives.
-  FOVEAL_INLINE void round_weights() {
+  FOVEAL_INLINE void weigh(const float (&tops)[2], float key_unit, float (&gains)[2]) {
+    float factor[2];
+    float base[2];
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      factor[half] = kQuantized ? unit_[half] * key_unit + kLeastFactor : unit_[half];
+      // Rounded up, so that no weight passes the top one.
+      base[half] = ptx::max(-ptx::fma_down(row_max(tops[half]), -factor[half], kTopWeight), kLeastBase);
+    }
+    const auto growth = [&](int half) FOVEAL_LAMBDA { return base[half] - softmax_.reference[half]; };
+    if (ptx::any(growth(0) > kSlack || growth(1) > kSlack)) {
+      float carry[2];
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        carry[half] = ptx::exp2(-ptx::max(growth(half), 0));
+        softmax_.reference[half] = ptx::max(softmax_.reference[half], base[half]);
+        softmax_.sum[half] *= carry[half];
+      }
+      out_.scale_rows(carry[0], carry[1]);
+    }
+    gains[0] = ptx::exp2(growth(0));
+    gains[1] = ptx::exp2(growth(1));
     FOVEAL_UNROLL
     for (int w = 0; w < 16; ++w) {
       const int e = w / 2 * 8 + w % 2 * 2;
-      weights_.at[w] = ptx::pack_e4m3({scores_[e], scores_[e + 1], scores_[e + 4], scores_[e + 5]});
+      const Floats4 scores{scores_[e], scores_[e + 1], scores_[e + 4], scores_[e + 5]};
+      const bool is_linear = (w / 2 + 1) * kLinearEighths / 8 != w / 2 * kLinearEighths / 8;
+      weights_.at[w] = is_linear ? linear_weights(scores, factor[w % 2], base[w % 2])
+                                 : rounded_weights(scores, factor[w % 2], base[w % 2]);
     }
     pin(weights_);
   }
 
-  template <int Width>
-  FOVEAL_INLINE void start_values(Fragment<Width>& sums, int first_row) {
-    const auto values = this->v_tiles[v.stage()].from(first_row).depth_across();
+  static FOVEAL_INLINE u32 rounded_weights(Floats4 scores, float factor, float base) {
+    const auto weight = [&](float score) FOVEAL_LAMBDA { return ptx::exp2(ptx::fma(score, factor, -base)); };
+    return ptx::pack_e4m3({weight(scores.x), weight(scores.y), weight(scores.z), weight(scores.w)});
+  }
+
+  // The byte of 2^x in float8 is close to 8 * (x + 7), so no exponential is needed. A subnormal float16 holds
+  // that integer, and its conversion rounds it, stops at zero and keeps a NaN.
+  static FOVEAL_INLINE u32 linear_weights(Floats4 scores, float factor, float base) {
+    constexpr float kStep = 8 * 0x1p-24F;
+    constexpr float kExcess = 0.0573F;  // the mean of log2(1 + f) - f. The top weight still rounds to itself.
+    const float offset = ptx::fma_down(base, -kStep, (7 - kExcess) * kStep);
+    const auto code = [&](float score) FOVEAL_LAMBDA { return ptx::fma(score, factor * kStep, offset); };
+    return ptx::permute_bytes(ptx::pack_positive_f16(code(scores.x), code(scores.y)),
+                              ptx::pack_positive_f16(code(scores.z), code(scores.w)), 0x6420);
+  }
+
+  FOVEAL_INLINE void add_values(const float (&gains)[2], float value_unit) {
+    const auto values = this->v_tiles[v.stage()].depth_across();
+    Fragment<kOnesRows + kEightBitTile> sums;
+    v.wait_full();
     define(sums);
     ptx::wgmma_fence();
     FOVEAL_UNROLL
-    for (int word = 0; word < kHalf; word += 16)
-      ptx::Wgmma8<Width>::e4m3_from_registers(sums.at, weights_.at + word / 4, values.at_depth(word),
-                                              word > 0);
+    for (int word = 0; word < kHalf; word += 16) {
+      ptx::Wgmma8<kOnesRows + kEightBitTile>::e4m3_from_registers(sums.at, weights_.at + word / 4,
+                                                                  values.at_depth(word), word > 0);
+    }
     ptx::wgmma_commit();
-  }
-
-  // The elements of `sums` from `First` on go to the output's from `To` on.
-  template <int First, int To, int Width>
-  FOVEAL_INLINE void add(const Fragment<Width>& sums, const Gains& gains) {
-    const float gain[2] = {gains.of_row[0] * gains.of_values, gains.of_row[1] * gains.of_values};
+    await<0>(sums, weights_);
+    v.release();
     FOVEAL_UNROLL
-    for (int e = 0; e < lesser(kHalf / 2, out_.kSize - To); ++e)
-      out_[To + e] = ptx::fma(sums[First + e], gain[half_of(e)], out_[To + e]);
+    for (int half = 0; half < 2; ++half)
+      softmax_.sum[half] = ptx::fma(sums[2 * half], gains[half], softmax_.sum[half]);
+    FOVEAL_UNROLL
+    for (int e = 0; e < out_.kSize; ++e)
+      out_[e] = ptx::fma(sums[kOnesRows / 2 + e], gains[half_of(e)] * value_unit, out_[e]);
     pin(out_);
   }
 
-  static constexpr float kSlack = 16;            // the totals are float32, so the reference may lag far
-  static constexpr float kLeastFactor = 1e-36F;  // hidden scores must stay -inf
+  // The share of the weights that are linear. Each is off by some 3.1%, where rounding alone makes 2.7%.
+  static constexpr int kLinearEighths = kQuantized ? 4 : 6;
+  static constexpr float kSlack = 8;  // the totals are float32, so the reference may lag far
+  // Hidden scores must stay -inf, even where a row has no others.
+  static constexpr float kLeastFactor = 1e-30F, kLeastBase = -1e30F;
 
   template <int Count>
   struct Words {
@@ -238,8 +263,6 @@ class EightBitConsumer : KeyWalker<C, V, Functions, ForwardParams> {
 
   Words<kEightBitTile / 2> products_;
   Words<kEightBitTile / 8> weights_;
-  Fragment<kOnesRows + kHalf> left_;
-  Fragment<kHalf> right_;
   Fragment<C.dim_v> out_;
   Softmax softmax_;
   float unit_[2];  // from a product with keys of unit 1 to powers of two

@@ -2,7 +2,7 @@
 //
 // V is always transposed, since 8-bit products cannot do that. From 16 bits there is more to do:
 // - K loses its mean, and V large ones, which would else use up the bits. The forward kernel puts them back.
-// - Q and K are both turned by a Hadamard matrix. That keeps Q·K, and spreads an outlying channel over 64.
+// - Q and K are both turned by a Hadamard matrix. That keeps Q·K, and spreads an outlying channel over all.
 // - Q becomes int8 with a unit for each row, and K with one for each tile. V becomes float8, likewise.
 #pragma once
 
@@ -14,6 +14,7 @@
 #include "core/report.cuh"
 #include "core/scales.hpp"
 #include "ptx/float8.cuh"
+#include "ptx/mma.cuh"
 #include "sm90/eight_bit/params.hpp"
 
 namespace foveal::sm90 {
@@ -149,12 +150,75 @@ struct PackTile {
   }
 };
 
-// Sixteen lanes hold a row, and a thread has several.
+// A warp's 16 rows of Q or K, as eight left operands of mma.sync. A lane reads runs of eight columns, which
+// puts the columns in another order, but in the same one for Q and K.
+template <class T>
+using RawRows = PackedFragment<T, kEightBitTile>;
+
+FOVEAL_INLINE int run_column(int run) { return 32 * run + 4 * lane_column(); }
+
+template <class T>
+FOVEAL_INLINE void set_run(RawRows<T>& rows, int half, int run, Words4 words) {
+  u32* const first = rows.at + 8 * run + half;
+  first[0] = words.x;
+  first[2] = words.y;
+  first[4] = words.z;
+  first[6] = words.w;
+}
+
+// Adds each 16 columns, times a Hadamard matrix of that size and `sign`.
+template <class T>
+FOVEAL_INLINE void add_turned(Fragment<kEightBitTile>& sums, const RawRows<T>& rows, float sign) {
+  const float even = ptx::count_bits(lane_column() & lane_row()) % 2 == 0 ? sign : -sign;
+  const u32 word = ptx::pack<T>(even, lane_row() % 2 == 0 ? even : -even);
+  const u32 columns[2][2] = {{word, word}, {word, word ^ 0x80008000U}};
+  FOVEAL_UNROLL
+  for (int n = 0; n < kEightBitTile / 8; ++n)
+    ptx::mma<T>(sums.at + 4 * n, rows.at + n / 2 * 4, columns[n % 2]);
+}
+
+// Extends that to a Hadamard matrix of all the columns.
+FOVEAL_INLINE void turn_blocks(Fragment<kEightBitTile>& x) {
+  FOVEAL_UNROLL
+  for (int step = 8; step < x.kSize; step *= 2) {
+    FOVEAL_UNROLL
+    for (int e = 0; e < x.kSize; ++e) {
+      if ((e & step) != 0) continue;
+      const float low = x[e];
+      x[e] = low + x[e + step];
+      x[e + step] = low - x[e + step];
+    }
+  }
+}
+
+// In this lane. The turn has spread any NaN over the whole row.
+FOVEAL_INLINE u32 largest_in_row(const Fragment<kEightBitTile>& x, int half) {
+  float size = x[2 * half];
+  FOVEAL_UNROLL
+  for (int e = 0; e < x.kSize; ++e) {
+    if (half_of(e) == half) size = ptx::max(ptx::abs(size), ptx::abs(x[e]));
+  }
+  return size_bits(size);
+}
+
+FOVEAL_INLINE void write_int8(u16* row, const Fragment<kEightBitTile>& x, int half, float unit) {
+  const float factor = ptx::reciprocal(unit);
+  // Adding 1.5 * 2^23 rounds, and leaves the integer in the lowest byte.
+  const auto pair = [&](int e) FOVEAL_LAMBDA {
+    return ptx::permute_bytes(ptx::as_bits(ptx::fma(x[e], factor, 0x1.8p23F)),
+                              ptx::as_bits(ptx::fma(x[e + 1], factor, 0x1.8p23F)), 0x40);
+  };
+  const auto word = [&](int e) FOVEAL_LAMBDA { return ptx::permute_bytes(pair(e), pair(e + 4), 0x5410); };
+  FOVEAL_UNROLL
+  for (int run = 0; run < 2; ++run) {
+    const int e = 32 * run + 2 * half;
+    ptx::store(reinterpret_cast<Words4*>(row + run_column(run)),
+               {word(e), word(e + 8), word(e + 16), word(e + 24)});
+  }
+}
+
 template <class T, bool OfKeys>
 FOVEAL_INLINE void pack_int8(const PackParams& params, int number) {
-  constexpr int kLanes = kEightBitTile / 8;
-  constexpr int kStep = kPackThreads / kLanes;
-  constexpr int kRounds = kEightBitTile / kStep;
   const Problem& problem = params.problem;
   const EightBitOperands& operands = params.operands;
   const PackTile at(problem, number, OfKeys ? operands.tiles : params.query_tiles, OfKeys);
@@ -167,89 +231,60 @@ FOVEAL_INLINE void pack_int8(const PackParams& params, int number) {
                         problem.q.row_stride,
                         {0, sequence.q_len},
                         problem.q.columns};
-  const int column = ptx::thread_index() % kLanes * 8;
-  const int first = at.tile * kEightBitTile + ptx::thread_index() / kLanes;
-  Words4 words[kRounds];
-  u32 wanted = 0;
+  const int first = at.tile * kEightBitTile + ptx::thread_index() / 32 * 16 + lane_row();
+  const bool wanted[2] = {rows.has(first), rows.has(first + 8)};
+  const float* const means = operands.mean(problem, at.batch, at.head, false);
+  RawRows<T> raw;
+  RawRows<T> mean;  // in each of K's rows that is wanted
   FOVEAL_UNROLL
-  for (int round = 0; round < kRounds; ++round) {
-    wanted |= u32{rows.has(first + round * kStep)} << round;
-    words[round] = rows.read((wanted >> round & 1) != 0, first + round * kStep, column);
+  for (int run = 0; run < 4; ++run) {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half)
+      set_run(raw, half, run, rows.read(wanted[half], first + 8 * half, run_column(run)));
   }
-  float mean[8];
-  const auto* const means =
-      reinterpret_cast<const Floats4*>(operands.mean(problem, at.batch, at.head, false) + column);
-  spread(mean, ptx::load(means));
-  spread(mean + 4, ptx::load(means + 1));
-
-  // Returns the largest size in this lane.
-  const auto turn = [&](float(&x)[8]) FOVEAL_LAMBDA {
+  FOVEAL_UNROLL
+  for (int run = 0; run < 4; ++run) {
+    const Floats4 low = ptx::load(reinterpret_cast<const Floats4*>(means + run_column(run)));
+    const Floats4 high = ptx::load(reinterpret_cast<const Floats4*>(means + run_column(run) + 4));
+    const Words4 words{ptx::pack<T>(low.x, low.y), ptx::pack<T>(low.z, low.w), ptx::pack<T>(high.x, high.y),
+                       ptx::pack<T>(high.z, high.w)};
     FOVEAL_UNROLL
-    for (int step = 1; step < 8; step *= 2) {
-      const float sign = (lane_index() & step) != 0 ? -1 : 1;
-      FOVEAL_UNROLL
-      for (int n = 0; n < 8; ++n) {
-        if ((n & step) != 0) continue;
-        const float low = x[n];
-        x[n] = low + x[n + step];
-        x[n + step] = low - x[n + step];
-      }
-      FOVEAL_UNROLL
-      for (float& value : x) value = ptx::fma(value, sign, ptx::shuffle_xor(value, step));
-    }
-    u32 size = 0;
-    FOVEAL_UNROLL
-    for (const float value : x) size = greater(size, size_bits(value));
-    return size;
-  };
-  const View& to = OfKeys ? params.k : params.q;
-  const int owned = OfKeys ? sequence.kv_rows : sequence.q_rows;
-  u16* const corner = to.matrix<u16>(index, OfKeys ? problem.group.quotient(at.head) : at.head) +
-                      (OfKeys ? sequence.kv_first : sequence.q_first) * to.row_stride + column / 2;
-  const auto write = [&](const float(&x)[8], float unit, int row) FOVEAL_LAMBDA {
-    const float factor = ptx::reciprocal(unit);
-    // Adding 1.5 * 2^23 rounds, and leaves the integer in the lowest byte.
-    const auto pair = [&](int n) FOVEAL_LAMBDA {
-      return ptx::permute_bytes(ptx::as_bits(ptx::fma(x[n], factor, 0x1.8p23F)),
-                                ptx::as_bits(ptx::fma(x[n + 1], factor, 0x1.8p23F)), 0x40);
-    };
-    const Words2 bytes{ptx::permute_bytes(pair(0), pair(2), 0x5410),
-                       ptx::permute_bytes(pair(4), pair(6), 0x5410)};
-    if (row < owned) ptx::store(reinterpret_cast<Words2*>(corner + row * to.row_stride), bytes);
-  };
+    for (int half = 0; half < 2; ++half) set_run(mean, half, run, !OfKeys || wanted[half] ? words : Words4{});
+  }
 
+  Fragment<kEightBitTile> turned;
+  turned.clear();
+  float shifts[4] = {};
   if constexpr (OfKeys) {
-    float turned[kRounds][8];
-    u32 size = 0;
-    FOVEAL_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      const RowRun<T> run(words[round]);
-      FOVEAL_UNROLL
-      for (int n = 0; n < 8; ++n) turned[round][n] = (wanted >> round & 1) != 0 ? run.at[n] - mean[n] : 0;
-      size = greater(size, turn(turned[round]));
-    }
-    const float unit = unit_for(largest_in_block(size), 127);
-    FOVEAL_UNROLL
-    for (int round = 0; round < kRounds; ++round) write(turned[round], unit, first + round * kStep);
-    if (ptx::thread_index() == 0)
-      ptx::store(&operands.tile_units[operands.first_tile(problem, sequence, at.batch, at.head) + at.tile].x,
-                 unit);
+    add_turned(turned, mean, -1);
   } else {
     FOVEAL_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      RowRun<T> run(words[round]);
-      float shift = 0;
-      FOVEAL_UNROLL
-      for (int n = 0; n < 8; ++n) shift = ptx::fma(run.at[n], mean[n], shift);
-      FOVEAL_UNROLL
-      for (int step = 1; step < kLanes; step *= 2) shift += ptx::shuffle_xor(shift, step);
-      const float unit = unit_for(largest_in_lanes(turn(run.at), kLanes), 127);
-      const int row = first + round * kStep;
-      write(run.at, unit, row);
-      // Turning both makes a product 64 times as large.
-      if (column == 0 && row < owned)
-        ptx::store(operands.first_query(problem, sequence, at.batch, at.head) + row, {unit / 64, shift});
+    for (int w = 0; w < raw.kSize; w += 4) {
+      const u32 column[2] = {mean.at[w], mean.at[w + 2]};
+      ptx::mma<T>(shifts, raw.at + w, column);
     }
+  }
+  add_turned(turned, raw, 1);
+  turn_blocks(turned);
+
+  const u32 sizes[2] = {largest_in_row(turned, 0), largest_in_row(turned, 1)};
+  const float tile_unit = OfKeys ? unit_for(largest_in_block(greater(sizes[0], sizes[1])), 127) : 0;
+  if (OfKeys && ptx::thread_index() == 0)
+    ptx::store(&operands.tile_units[operands.first_tile(problem, sequence, at.batch, at.head) + at.tile].x,
+               tile_unit);
+  const View& to = OfKeys ? params.k : params.q;
+  u16* const corner = to.matrix<u16>(index, OfKeys ? problem.group.quotient(at.head) : at.head) +
+                      (OfKeys ? sequence.kv_first : sequence.q_first) * to.row_stride;
+  FOVEAL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const float unit = OfKeys ? tile_unit : unit_for(largest_in_lanes(sizes[half], 4), 127);
+    const int row = first + 8 * half;
+    if (row >= (OfKeys ? sequence.kv_rows : sequence.q_rows)) continue;
+    write_int8(corner + row * to.row_stride, turned, half, unit);
+    // Turning both makes a product as many times as large as there are columns.
+    if (!OfKeys && lane_column() == 0)
+      ptx::store(operands.first_query(problem, sequence, at.batch, at.head) + row,
+                 {unit / kEightBitTile, shifts[2 * half]});
   }
 }
 

@@ -31,7 +31,7 @@ FOVEAL_KERNEL(conformance_warp, Params, 128, 1) {
   } else if (params.which == kBits) {
     put(u32(ptx::lowest_bit(in[0])), ptx::funnel_shift(in[0], in[1], thread),
         ptx::permute_bytes(in[0], in[1], in[2]), ptx::multiply_toward_zero(x, 1.5F),
-        ptx::pack_finite_bf16(x, y));
+        ptx::pack_finite_bf16(x, y), ptx::pack_positive_f16(x, y), ptx::fma_down(x, y, 1));
   } else if (params.which == kConvert) {
     const u32 half = ptx::pack<f16>(x, y);
     const u32 brain = ptx::pack<bf16>(x, y);

@@ -1,6 +1,6 @@
 // D = A * B over a depth of 128 bytes. The input is an image of shared memory, and then A as floats, in the
 // order of its registers. Arguments: the image's words, and four descriptors each of A and B.
-enum Case { kInt8, kFloat8, kRegisters64, kRegisters72 };
+enum Case { kInt8, kFloat8, kRegisters };
 
 template <class Sum, int N, class Step>
 FOVEAL_INLINE void product(const Params& params, Step step) {
@@ -49,6 +49,5 @@ FOVEAL_KERNEL(conformance_wgmma8, Params, 128, 1) {
     product<float, 128>(params, [](float* d, const u32* /*registers*/, u64 a, u64 b, bool adds)
                                     FOVEAL_LAMBDA { ptx::Wgmma8<128>::e4m3_from_shared(d, a, b, adds); });
   }
-  if (params.which == kRegisters64) from_registers<64>(params);
-  if (params.which == kRegisters72) from_registers<72>(params);
+  if (params.which == kRegisters) from_registers<136>(params);
 }

@@ -10,6 +10,10 @@ inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float infinity() { return __builtin_inff(); }
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fma_down(float a, float b, float c) {
+  const float nearest = fma(a, b, c);
+  return nearest > double{a} * b + c ? __builtin_nextafterf(nearest, -__builtin_inff()) : nearest;
+}
 inline float multiply(float a, float b) { return a * b; }
 inline float multiply_toward_zero(float a, float b) {
   const float nearest = a * b;
@@ -44,6 +48,11 @@ template <class T>
 u32 pack(float low, float high) {
   return emulator::round_to_16_bits(low, kSame<T, f16>) | emulator::round_to_16_bits(high, kSame<T, f16>)
                                                               << 16;
+}
+
+inline u32 pack_positive_f16(float low, float high) {
+  const auto half = [](float x) { return __builtin_isnan(x) ? 0x7FFFU : x > 0 ? pack<f16>(x, 0) : 0; };
+  return half(low) | half(high) << 16;
 }
 
 inline u32 pack_finite_bf16(float low, float high) {
