@@ -41,7 +41,8 @@ def test_any_page_size(backend, page_size):
 
 @pytest.mark.parametrize("heads", [2, 24])
 @pytest.mark.parametrize(
-    "dim, dim_v, is_view", [(264, 264, False), (320, 200, True), (512, 512, False), (72, 576, False)]
+    "dim, dim_v, is_view",
+    [(264, 264, False), (256, 512, False), (320, 200, True), (512, 512, False), (72, 576, False)],
 )
 def test_head_sizes(backend, dim, dim_v, is_view, heads):
     shape = {"heads": 2 * heads, "kv_heads": 2, "dim": dim, "dim_v": dim_v, "page_size": 16}

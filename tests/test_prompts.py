@@ -94,6 +94,12 @@ def test_a_packed_batch_splits_its_long_sequences(backend, many_multiprocessors,
     served.check(causal=True)
 
 
+def test_decoding_leaves_room_for_a_long_prompt(backend, many_multiprocessors):
+    counts = [1, 140, 1, 1, 0, 1]
+    lens = [2500, 200, 3, 900, 7, 1300]
+    Served(backend, lens, counts, counts, page_size=16, heads=4, kv_heads=2, dim=128).check(causal=True)
+
+
 def test_prompts_follow_the_decoding_kernel_at_once_since_they_do_not_wait(monkeypatch):
     monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
     q = torch.empty(193, 32, 128, dtype=torch.bfloat16)

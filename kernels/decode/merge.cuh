@@ -172,8 +172,8 @@ FOVEAL_INLINE void merge_slot(const SplitMergeParams& params, const PartialResul
   const int each = ceil_div(all, partial.count * splitting.merge_warps);
   const int begin = ((partition - partial.first_partition) * splitting.merge_warps + warp) * each;
   const int end = lesser(begin + each, all);
-  int sharing = 0;  // the log of the lanes that share a quad
-  while (sharing < 5 && AtOnce << sharing < partial.count) ++sharing;
+  int sharing = 0;  // the log of the lanes that share a quad; only those that would else be idle
+  while (each << sharing <= 16 && AtOnce << sharing < partial.count) ++sharing;
   const int turn = lane_index() & ((1 << sharing) - 1);
   const BatchIndex index = params.batch_shape.split(partial.batch);
 

@@ -7,14 +7,13 @@
 #include "cache/params.hpp"
 #include "core/variant.hpp"
 #include "formula/functions.hpp"
+#include "sm90/config.hpp"
 #include "work/split.hpp"
 
 namespace foveal::decode {
 
 constexpr int kWarpRows = 16;
 constexpr int kBoxRows = 16;  // keys
-// What starting on a sequence costs, in tiles. It also gives one with no keys a place in the schedule.
-constexpr int kStartCost = 2;
 
 constexpr int kPlainThreads = 256;
 constexpr int kPlainColumns = 256;  // of the output, for each block of the plain kernel
@@ -71,23 +70,32 @@ struct Config {
   FOVEAL_INLINE constexpr int v_offset() const { return v_in_k != 0 ? 0 : keys * k_row().bytes(); }
   FOVEAL_INLINE constexpr int stage_bytes() const { return v_offset() + keys * v_row().bytes(); }
   FOVEAL_INLINE constexpr int ring_bytes() const { return stages * stage_bytes(); }
-  // After the ring, warpgroups keep Q, P, 16 bytes for each lane that makes scores, and a barrier for each
-  // warp. Other slices trade scores there.
+  // After the ring, warpgroups keep Q, P, 16 bytes for each lane that makes scores, and barriers.
+  // Other slices trade scores there.
   FOVEAL_INLINE constexpr int shared_bytes() const {
-    if (warpgroups != 0) return ring_bytes() + rows() * (k_row().bytes() + 2 * keys + 32) + 8 * warps;
+    if (warpgroups != 0)
+      return ring_bytes() + rows() * (k_row().bytes() + 2 * keys + 32) + sm90::kControlBytes;
     return workers * ring_bytes() + (slices > 1 ? warps * kWarpRows * keys * 4 : 0);
   }
   // Whether a worker's sums and statistics fit its ring.
   FOVEAL_INLINE constexpr bool can_join() const {
     return warps == 1 && kWarpRows * (dim_v + 2) * 4 <= ring_bytes();
   }
+  // What starting on a sequence costs, in tiles. It also gives one with no keys a place in the schedule.
+  FOVEAL_INLINE constexpr int start_cost() const { return warpgroups != 0 ? 5 : 2; }
   FOVEAL_INLINE constexpr int threads() const { return 32 * warps * workers; }
 };
+
+// If it costs few partitions, as many that equal sequences are cut alike.
+FOVEAL_INLINE constexpr int even_partitions(int most, int batch) {
+  return 16 * (most % batch) <= most ? most - most % batch : most;
+}
 
 struct Params {
   Packing packing;
   Splitting splitting;
   FactorsOf<double> factors;
+  float scale_log2;  // unless the variant has exact scores
   Problem problem;
   Claims claims;
   int* counter = nullptr;  // of the schedule of the launch for long sequences, to be zeroed

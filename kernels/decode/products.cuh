@@ -22,6 +22,17 @@ struct Products {
   using Queries = PackedFragment<Operand, kDepth>;
   using Weights = PackedFragment<Operand, C.keys>;
 
+  template <class Element>
+  struct Rows {
+    Element* starts[2];
+
+    template <class Pair>
+    FOVEAL_INLINE void put(int half, int column, Pair pair) const {
+      ptx::store(reinterpret_cast<Pair*>(starts[half] + column), pair);
+    }
+    FOVEAL_INLINE void send() const {}
+  };
+
   // Of every 16 columns of q or of the output, a lane has two pairs.
   static FOVEAL_INLINE int pair_column(int pair) {
     const int sixteens = pair / 2 * 16;

@@ -68,12 +68,16 @@ class BalancedPartition {
   FOVEAL_INLINE BalancedPartition(const Params& params, int partition) : params_(params) {
     const int batch = params.problem.batch;
     const int first_cost = cost(V.ragged ? lane_index() : 0);
+    int partitions = params.splitting.partitions;
     int total = first_cost * (V.ragged ? 1 : batch);
     if constexpr (V.ragged) {
       for (int n = 32; n < batch; n += 32) total += cost(n + lane_index());
       total = ptx::shuffle(running_sum(total), 31);
+      // Where all multiprocessors count, only sequences that turn out equal give some up to be cut alike.
+      if (C.warpgroups != 0 && total == batch * ptx::shuffle(first_cost, 0))
+        partitions = even_partitions(partitions, batch);
     }
-    size_ = greater(ceil_div(total, params.splitting.partitions), params.splitting.least_tiles);
+    size_ = greater(ceil_div(total, partitions), params.splitting.least_tiles);
     own_ = {partition * size_, lesser((partition + 1) * size_, total)};
     if (own_.empty()) {
       at_ = total;
@@ -94,10 +98,13 @@ class BalancedPartition {
       const int length = cost(work.sequence);
       if (length == 0) continue;
       work.queries = {0, work.sequence.q_rows};
-      const int first = at_ + kStartCost;
+      const int first = at_ + C.start_cost();
+      // A partition that holds no more than the start of a sequence leaves it to the next.
+      const int anchor = lesser(first, at_ + length - 1);
+      if (anchor >= own_.end) break;
       work.keys = tiles_of<C>(work.sequence.keys_of_any(work.queries), greater(own_.begin - first, 0),
                               lesser(own_.end, at_ + length) - first);
-      work.first_partition = at_ / size_;
+      work.first_partition = anchor / size_;
       at_ += length;
       work.splits = (at_ - 1) / size_ - work.first_partition + 1;
       return true;
@@ -108,7 +115,7 @@ class BalancedPartition {
  private:
   FOVEAL_INLINE int cost(const Sequence& sequence) const {
     if (sequence.q_rows == 0 || sequence.q_rows > params_.packing.queries) return 0;
-    return kStartCost + count_tiles<C>(sequence.keys_of_any({0, sequence.q_rows}));
+    return C.start_cost() + count_tiles<C>(sequence.keys_of_any({0, sequence.q_rows}));
   }
   FOVEAL_INLINE int cost(int batch) const {
     return batch < params_.problem.batch ? cost(sequence_of<V.lengths()>(params_.problem, batch)) : 0;

@@ -52,6 +52,12 @@ struct PageNumber<sizeof(i64)> {
   using Type = i64;
 };
 
+// Some of a tile's slabs of eight chunks, with a bit for each.
+struct Slabs {
+  u32 of_k = ~0U, of_v = ~0U;
+  bool are_last = true;  // of their tile
+};
+
 // Eight lanes copy a row. With pages or a list, each lane first finds one of its warp's rows, so a page or a
 // block may have any size. Rows past the end, and those that a KeyMask hides, are not read, and become zeros:
 // they may hold NaN.
@@ -74,7 +80,7 @@ class Loader {
 
   // Starts the next tile's copies, if there is one, as one group. Where all the warp's rows are read and lie
   // in one page, `load_box(its first row, page, row in the page)` may take them over.
-  template <class LoadBox = int>
+  template <Slabs Part = Slabs{}, class LoadBox = int>
   FOVEAL_INLINE void load(u32 stage, LoadBox load_box = {}) {
     if (!left_.empty()) {
       if constexpr (V.masks_keys()) hidden_ = ptx::ballot(mask_.hides(own_key())) >> lane_index() / 8;
@@ -85,19 +91,23 @@ class Loader {
         if (ptx::any(key % kRows == 0 && kRows <= left_.end - key)) {
           load_box(first_row(), own_page(), params_.problem.cache.page_size.remainder(key));
         } else {
-          copy_tile<C.k_row()>(stage, k_, params_.problem.k);
+          copy_tile<C.k_row(), Part.of_k>(stage, k_, params_.problem.k);
         }
       } else {
-        copy_tile<C.k_row()>(stage, k_, params_.problem.k);
+        copy_tile<C.k_row(), Part.of_k>(stage, k_, params_.problem.k);
       }
-      if constexpr (C.v_in_k == 0) copy_tile<C.v_row()>(stage + C.v_offset(), v_, params_.problem.v);
+      if constexpr (C.v_in_k == 0)
+        copy_tile<C.v_row(), Part.of_v>(stage + C.v_offset(), v_, params_.problem.v);
       if constexpr (C.paged != 0) lost_ |= page_ < 0 || page_ >= params_.problem.cache.pages;
-      left_.begin += C.keys;
-      look_up();
+      if constexpr (Part.are_last) {
+        left_.begin += C.keys;
+        look_up();
+      }
     }
     ptx::commit_copies();
   }
 
+  FOVEAL_INLINE bool is_done() const { return left_.empty(); }
   // Whether one of this lane's pages does not exist.
   FOVEAL_INLINE bool is_lost() const { return lost_; }
 
@@ -140,7 +150,7 @@ class Loader {
            static_cast<u32>(cache.page_size.remainder(own_key())) * view.row_stride;
   }
 
-  template <RowShape Shape>
+  template <RowShape Shape, u32 Wanted>
   FOVEAL_INLINE void copy_tile(u32 tile, const u8* first, const View& view) const {
     const i64 row_stride = view.row_stride;
     const int row = first_row() + lane_index() / 8;
@@ -152,6 +162,7 @@ class Loader {
       const bool inside = down < left_.end - left_.begin - row && (hidden_ >> down % 32 & 1) == 0;
       FOVEAL_UNROLL
       for (int more = 0; more < Shape.chunks(); more += 8) {
+        if ((Wanted >> more / 8 & 1) == 0) continue;
         if (more + 8 > Shape.chunks() && more + chunk() >= Shape.chunks()) continue;
         const bool filled = more + 8 <= Shape.filled || more + chunk() < Shape.filled;
         ptx::copy_async<16>(

@@ -13,7 +13,7 @@
 
 namespace foveal::decode {
 
-// `Math` says which columns of the output a lane holds.
+// `Math` says which columns of the output a lane holds, and how its rows are written.
 template <Config C, Variant V, class Functions, class Math>
 class Worker {
  public:
@@ -40,6 +40,7 @@ class Worker {
 
   FOVEAL_INLINE void write_results() const {
     const View& out = problem_.out;
+    typename Math::template Rows<T> rows;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Place& at = places_[half];
@@ -47,13 +48,14 @@ class Worker {
       if (!at.exists) continue;
       const int row = work_.sequence.q_first + at.i;
       const float factor = unit(params_.problem.cache.v_scale) *
-                           finish_row<V.max_scores>(problem_, index_, at.head, row, softmax_.reference[half],
-                                                    total, writes_statistics());
-      T* const row_start = out.matrix<T>(index_, at.head) + row * out.row_stride;
+                           finish_row<V.max_scores>(problem_, index_, at.head, row, softmax_.top(half), total,
+                                                    writes_statistics());
+      rows.starts[half] = out.matrix<T>(index_, at.head) + row * out.row_stride;
       each_pair(half, factor, [&](int column, Floats2 pair) FOVEAL_LAMBDA {
-        ptx::store(reinterpret_cast<u32*>(row_start + column), ptx::pack<T>(pair.x, pair.y));
+        rows.put(half, column, ptx::pack<T>(pair.x, pair.y));
       });
     }
+    rows.send();
   }
 
   FOVEAL_INLINE void leave_in_slot(int slot) const {
@@ -63,16 +65,18 @@ class Worker {
                  {work_.splits, work_.first_partition, work_.batch,
                   work_.sequence.q_first + work_.queries.begin, work_.queries.end - work_.queries.begin});
     }
+    typename Math::template Rows<float> rows;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float total = row_sum(softmax_.sum[half]);
       if (!places_[half].exists) continue;
       const i64 row = static_cast<i64>(slot) * params_.packing.rows() + row_number(half);
-      if (writes_statistics()) ptx::store(splitting.statistics + row, {softmax_.reference[half], total});
-      each_pair(half, unit(params_.problem.cache.v_scale), [&](int column, Floats2 pair) FOVEAL_LAMBDA {
-        ptx::store(reinterpret_cast<Floats2*>(splitting.sums + row * C.dim_v + column), pair);
-      });
+      if (writes_statistics()) ptx::store(splitting.statistics + row, {softmax_.top(half), total});
+      rows.starts[half] = splitting.sums + row * C.dim_v;
+      each_pair(half, unit(params_.problem.cache.v_scale),
+                [&](int column, Floats2 pair) FOVEAL_LAMBDA { rows.put(half, column, pair); });
     }
+    rows.send();
   }
 
   FOVEAL_INLINE void leave_in_ring(int worker) const {
@@ -114,6 +118,8 @@ class Worker {
     transform<Functions::kMaskUnroll + Functions::kScoreUnroll == 0 ? 0 : 4>(
         s, [&](int e, float product) FOVEAL_LAMBDA {
           const Row& row = rows_[half_of(e)];
+          if constexpr (!V.exact_scores)
+            return row.head.shows(row.i, key_at(key + column_of(e))) ? product : -ptx::infinity();
           return row.head.masked_score(C.slices == 1 ? product * row.unit : product, row.i,
                                        key_at(key + column_of(e)));
         });
@@ -124,7 +130,7 @@ class Worker {
         if (!rows_[half_of(e)].keys.contains(key + column_of(e))) s[e] = -ptx::infinity();
       }
     }
-    softmax_.update(s, 1, carry);
+    softmax_.update(s, params_.scale_log2, carry);
   }
 
   FOVEAL_INLINE void rescale(const float (&carry)[2]) {
@@ -221,7 +227,7 @@ class Worker {
   const KeyList list_;
   const Place places_[2];
   Row rows_[2];
-  OnlineSoftmax<true, false, V.max_scores ? 0 : kUsualSlack>
+  OnlineSoftmax<V.exact_scores, false, V.max_scores ? 0 : kUsualSlack>
       softmax_;  // with none, the reference is the largest
   Fragment<Math::kWidth> out_;
 };

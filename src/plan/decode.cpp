@@ -33,6 +33,7 @@ class DecodePass {
         call_(call),
         device_(device),
         params_{.factors = factors_of<double>(call.problem, call.problem.scale),
+                .scale_log2 = factors_of<float>(call.problem, call.problem.scale).scale_log2,
                 .problem = call.problem,
                 .claims = claims},
         variant_(variant_of(call)) {
@@ -92,8 +93,26 @@ class DecodePass {
     return static_cast<int>(ceil_div<i64>(most_keys(problem_), config.keys));
   }
 
-  decode::Config config_for(i64 rows, decode::Cutting cutting) const {
-    return decode_config(call_, variant_, device_, rows, cutting);
+  decode::Config config_for(i64 rows, decode::Cutting cutting, bool leaves_room = false) const {
+    return decode_config(call_, variant_, device_, rows, cutting, leaves_room);
+  }
+
+  // Whether the short sequences should leave multiprocessors to prompts that are likely to run beside them.
+  // With functions or biases they need them all.
+  bool leaves_room(int queries) const {
+    const i64 prompt_tokens = problem_.seq_q - i64{queries} * problem_.batch;
+    return device_.capability == 90 && device_.overrides.family.empty() && cache_.present &&
+           !is_wide(problem_) && !call_.deterministic && call_.functions == nullptr && variant_.biases == 0 &&
+           !variant_.mapped && i64{queries} * problem_.group.value <= decode::kWarpRows &&
+           prompt_tokens >= 128;
+  }
+
+  // As few as keep the memory busy. Unless they come in eights, some get less of it, and end late.
+  int multiprocessors_beside_prompts(const decode::Config& config) const {
+    const bool is_lightest =
+        config.workers == 8 && config.stage_bytes() >= 512 * config.keys && !variant_.options.any();
+    const int count = device_.multiprocessors * (is_lightest ? 4 : 5) / 8;
+    return count >= 8 ? count / 8 * 8 : std::max(count, 1);
   }
 
   // Whether a sequence's queries fit one tile. Wide heads come in such large groups that tiles share them
@@ -110,10 +129,10 @@ class DecodePass {
     params_.packing = packing_of(problem_, heads, std::min(rows / heads, problem_.seq_q));
   }
 
-  // The partitions that the GPU runs at once.
-  int resident_partitions(const decode::Config& config) const {
-    return std::max(
-        device_.multiprocessors * config.blocks_per_sm * config.workers / params_.packing.groups.value, 1);
+  // The partitions that so many multiprocessors run at once.
+  int resident_partitions(const decode::Config& config, int multiprocessors) const {
+    return std::max(multiprocessors * config.blocks_per_sm * config.workers / params_.packing.groups.value,
+                    1);
   }
 
   // Whether a block for each head of each sequence is quicker than a second kernel. Two fifths of the
@@ -132,7 +151,8 @@ class DecodePass {
   // Sequences that fit one tile of about `queries` queries.
   void add_short(int queries) {
     const i64 rows = std::min<i64>(i64{queries} * problem_.group.value, kDecodeMaxRows);
-    decode::Config config = config_for(rows, decode::kFixed);
+    const bool shares = problem_.packed() && leaves_room(queries);
+    decode::Config config = config_for(rows, decode::kFixed, shares);
     pack_rows(config, queries);
     const int batch = problem_.batch;
     if (batch == 0) return;
@@ -140,9 +160,9 @@ class DecodePass {
       return add_splits(joined, {.partitions = batch * joined.workers, .most_splits = joined.workers});
     }
     const int tiles = most_tiles(config);
-    int resident = resident_partitions(config);
-    // If it costs few partitions, sequences that turn out equal are cut alike.
-    if (16 * (resident % batch) <= resident) resident -= resident % batch;
+    int resident = resident_partitions(
+        config, shares ? multiprocessors_beside_prompts(config) : device_.multiprocessors);
+    if (config.warpgroups == 0) resident = decode::even_partitions(resident, batch);
     device_.overrides.apply("decode.", {{"partitions", &resident}});
     Splitting splitting{.least_tiles = 2};
     if (call_.deterministic) {
@@ -154,14 +174,14 @@ class DecodePass {
       // Equal sequences need no balancing if equal splits fill the GPU, or are as small as they may be.
       const bool even = batch <= resident && (8 * batch * splitting.most_splits >= 7 * resident ||
                                               splitting.most_splits < resident / batch);
-      if ((variant_.ragged || !even) && i64{batch} * (tiles + decode::kStartCost) < INT_MAX / 2) {
+      if ((variant_.ragged || !even) && i64{batch} * (tiles + config.start_cost()) < INT_MAX / 2) {
         config.cutting = decode::kBalanced;
       }
       device_.overrides.apply("decode.", {{"cutting", &config.cutting}});
     }
     if (config.cutting == decode::kBalanced) {
       splitting.partitions =
-          std::min(resident, ceil_div(batch * (tiles + decode::kStartCost), splitting.least_tiles));
+          std::min(resident, ceil_div(batch * (tiles + config.start_cost()), splitting.least_tiles));
       splitting.slots = splitting.partitions > 1 ? 2 : 0;
     } else {
       splitting.partitions = checked_blocks(i64{batch} * splitting.most_splits);
@@ -186,8 +206,10 @@ class DecodePass {
     // A partition that finds no tile still takes its turn, so there are not many more than are likely to find
     // one.
     splitting.partitions = checked_blocks(
-        splitting.slots > 0 ? query_tiles.most * splitting.most_splits
-                            : std::min(query_tiles.most, query_tiles.full + resident_partitions(config) / 2));
+        splitting.slots > 0
+            ? query_tiles.most * splitting.most_splits
+            : std::min(query_tiles.most,
+                       query_tiles.full + resident_partitions(config, device_.multiprocessors) / 2));
     add_splits(config, splitting);
   }
 
@@ -223,6 +245,8 @@ class DecodePass {
       plan_.tile_kv = config.keys;
     }
     const Grid grid{ceil_div<i64>(workers, config.workers), config.threads(), config.shared_bytes()};
+    // Only Hopper's kernel is bound by its softmax.
+    variant_.exact_scores = !has_plain_scores_ || config.warpgroups == 0;
     const std::string key = key_of("decode", config, variant_);
     const auto argument = [config] { return literal_of(config); };
     if (config.warpgroups == 0) {
@@ -277,6 +301,7 @@ class DecodePass {
   const Problem& problem_ = params_.problem;
   const KvCache& cache_ = problem_.cache;
   Variant variant_;
+  const bool has_plain_scores_ = !variant_.exact_scores && !variant_.alibi && !variant_.max_scores;
 };
 
 }  // namespace

@@ -20,12 +20,13 @@ void fit_blocks(Config& c, const DeviceFacts& device) {
   for (c.blocks_per_sm = 8 / c.warps; c.blocks_per_sm > 1 && !fits(c, device);) c.blocks_per_sm /= 2;
 }
 
-// Four warps with large tiles stream long keys a little faster. Eight hide each other's starts.
-void choose_lone_warps(Config& c, bool streams, const DeviceFacts& device) {
+// Four warps with large tiles stream long keys a little faster. Eight hide each other's starts, and get the
+// most out of one multiprocessor.
+void choose_lone_warps(Config& c, bool streams, bool leaves_room, const DeviceFacts& device) {
   const int key_bytes = c.stage_bytes() / c.keys;
   c.keys = key_bytes <= (streams ? 576 : 288) ? 32 : 16;
   c.workers = c.stage_bytes() > 12 << 10 ? 4 : 8;
-  if (c.workers == 8 && c.cutting != decode::kJoined) c.stages = 2;
+  if (c.workers == 8 && c.cutting != decode::kJoined && !leaves_room) c.stages = 2;
   while (c.workers > 1 && !fits(c, device)) c.workers /= 2;
 }
 
@@ -67,7 +68,7 @@ void choose_warpgroups(Config& c, const Problem& problem, const Variant& variant
 }  // namespace
 
 Config decode_config(const Call& call, const Variant& variant, const DeviceFacts& device, i64 rows,
-                     decode::Cutting cutting) {
+                     decode::Cutting cutting, bool leaves_room) {
   const Problem& problem = call.problem;
   const char* const prefix = rows > kDecodeMaxRows ? "prefill." : "decode.";
   Config c{.dim = problem.dim,
@@ -86,7 +87,10 @@ Config decode_config(const Call& call, const Variant& variant, const DeviceFacts
     device.overrides.apply(prefix, {{"warpgroups", &c.warpgroups}});
     c.warpgroups != 0 ? choose_warpgroups(c, problem, variant, device) : choose_slices(c, rows, device);
   } else if (rows <= kWarpRows) {
-    choose_lone_warps(c, !heavy && !variant.ragged && cutting != decode::kJoined && problem.seq_kv >= 1024,
+    // With lengths, `seq_kv` is only a bound, which a deterministic result must not depend on.
+    const bool is_long =
+        problem.seq_kv >= 1024 && (!variant.ragged || (device.capability == 90 && !call.deterministic));
+    choose_lone_warps(c, is_long && !heavy && !leaves_room && cutting != decode::kJoined, leaves_room,
                       device);
   } else {
     choose_rows_of_warps(c, rows, heavy, device);

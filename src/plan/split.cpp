@@ -65,13 +65,16 @@ void add_split_merge(Plan& plan, const Problem& problem, const DeviceFacts& devi
   splitting.merge_warps = ceil_div(packing.rows() * dim_v, 512);
   int at_once = 6;
   int runs = 1;
-  // Balanced slots are mostly full. Large ones are merged soonest by one wave of warps, of as many as fit.
-  if (splitting.slots == 2 && splitting.merge_warps >= 16) {
-    if (splitting.partitions <= 3 * problem.batch / 2) at_once = 2;
+  const bool is_large = splitting.slots == 2 && splitting.merge_warps >= 16;
+  if (is_large && dim_v % 256 == 0) {
     // Else the work for each row, and not the memory, sets the pace.
-    if (at_once == 2 && dim_v % 256 == 0) runs = 4;
+    at_once = 3;
+    runs = 4;
     splitting.merge_warps /= runs;
-    const int resident = device.multiprocessors * (at_once * runs == 2 ? 32 : 20);
+  } else if (is_large) {
+    // Balanced slots are mostly full, and are merged soonest by one wave of warps, of as many as fit.
+    if (splitting.partitions <= 3 * problem.batch / 2) at_once = 2;
+    const int resident = device.multiprocessors * (at_once == 2 ? 32 : 20);
     splitting.merge_warps = static_cast<int>(std::clamp<i64>(resident / slots, 1, splitting.merge_warps));
   }
   const i64 launched =
