@@ -63,9 +63,9 @@ FOVEAL_INLINE void move_units(const BoxMoveParams& params, const BoxMoveParams::
       values[round] = ptx::load(ToBoxes ? in_rows[round] : in_boxes[round]);
     FOVEAL_UNROLL
     for (int round = 0; round < kBoxRounds; ++round) {
+      if (ToBoxes && !is_token[round]) values[round] = padding;
       if (start + round * kBoxThreads < count && (ToBoxes || is_token[round]))
-        ptx::store(ToBoxes ? in_boxes[round] : in_rows[round],
-                   !ToBoxes || is_token[round] ? values[round] : padding);
+        ptx::store(ToBoxes ? in_boxes[round] : in_rows[round], values[round]);
     }
   }
 }
