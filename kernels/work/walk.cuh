@@ -37,13 +37,15 @@ struct Walk {
 template <>
 struct Walk<true> {
   int tile, end;
-  TileBits bits;  // of the word that holds `tile`
+  TileBits bits;  // of the word that holds `tile`, which is the first visible one
   const TileBits* row;
 
   static FOVEAL_INLINE Walk over(Range positions, int size, const TileBits* row) {
     const Walk<false> range = Walk<false>::over(positions, size, row);
     Walk walk{range.tile, range.end, {}, row};
-    if (!walk.done()) walk.bits = ptx::load(row + (walk.tile >> 5));
+    if (walk.done()) return walk;
+    walk.bits = ptx::load(row + (walk.tile >> 5));
+    walk.bits.visible &= ~0U << (walk.tile & 31);
     walk.seek();
     return walk;
   }
@@ -61,10 +63,10 @@ struct Walk<true> {
 
   FOVEAL_INLINE bool done() const { return tile >= end; }
   FOVEAL_INLINE void next() {
-    advance_to(tile + 1);
+    bits.visible &= bits.visible - 1;
     seek();
   }
-  FOVEAL_INLINE bool needs_custom_mask() const { return (bits.partial >> (tile & 31) & 1) != 0; }
+  FOVEAL_INLINE bool needs_custom_mask() const { return (bits.partial & first_visible()) != 0; }
   FOVEAL_INLINE bool may_need_custom_mask(int later) const {
     return later >> 5 != tile >> 5 || (bits.partial >> (later & 31) & 1) != 0;
   }
@@ -73,13 +75,14 @@ struct Walk<true> {
   static FOVEAL_INLINE TileBits uniform(TileBits word) {
     return {ptx::shuffle(word.visible, 0), ptx::shuffle(word.partial, 0)};
   }
-  FOVEAL_INLINE void advance_to(int later) {
-    tile = later;
-    if ((tile & 31) == 0 && !done()) bits = uniform(ptx::load(row + (tile >> 5)));
-  }
+  FOVEAL_INLINE u32 first_visible() const { return bits.visible & -bits.visible; }
+  // It lies between a consumer's softmax and its next product, so within a word it takes no branch.
   FOVEAL_INLINE void seek() {
-    while (!done() && bits.visible >> (tile & 31) == 0) advance_to((tile | 31) + 1);
-    if (!done()) tile += ptx::lowest_bit(bits.visible >> (tile & 31));
+    while (bits.visible == 0) [[unlikely]] {
+        tile = (tile | 31) + 1;
+        bits = done() ? TileBits{1, 1} : uniform(ptx::load(row + (tile >> 5)));
+      }
+    tile = (tile & ~31) + ptx::lowest_bit(bits.visible);
   }
 };
 

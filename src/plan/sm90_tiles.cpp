@@ -150,7 +150,7 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   spend_shared_memory(c, variant, device,
                       {{&c.bias_stages, bias_stages(2)},
                        {&c.k_stages, std::max(c.k_stages, 2 + c.speculates)},
-                       {&c.v_stages, query.paged ? 3 : c.v_stages},
+                       {&c.v_stages, query.paged || query.blocks.keys != 0 ? 3 : c.v_stages},
                        {&c.q_stages, 2},
                        {&c.stages_out, 1},
                        {&c.k_stages, 3},

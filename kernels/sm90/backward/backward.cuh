@@ -39,7 +39,7 @@ class BackwardConsumer : BackwardBlock<C, V> {
       if constexpr (!V.exact_scores) sequence.q_len = kUnbounded;
       clear_queries_ = uniform(sequence.queries_of_all({first, first + C.key_blocks * kGroupRows}));
       late_tile_ = -1;
-      for (walk_ = work.walk.uniform(); !walk_.done(); walk_.next()) step();
+      for (walk_ = work.walk.uniform(); !walk_.done();) step();
       beside_late_dq<0>([] {}, [] {});
       release_sent_keys();
       if (ptx::any(works.read().closes_group)) close_keys();
@@ -57,10 +57,12 @@ class BackwardConsumer : BackwardBlock<C, V> {
       this->q_tiles[q.stage()].zero_outside(valid, walk_.tile * kTileQ, consumer_);
       this->dout_tiles[dout.stage()].zero_outside(valid, walk_.tile * kTileQ, consumer_);
     }
+    const int tile = walk_.tile;
     step_block<0>();
     if constexpr (C.key_blocks == 2) step_block<1>();
-    late_tile_ = walk_.tile;
+    late_tile_ = tile;
     release_sent_keys();
+    if constexpr (!V.mapped) walk_.next();
   }
 
   template <int KeyBlock>
@@ -111,6 +113,7 @@ class BackwardConsumer : BackwardBlock<C, V> {
       if constexpr (V.streams_bias() && kLast && C.ds_replaces_bias == 0)
         Block::kSharesDs ? bias.release() : bias.release_after_loads();
       if constexpr (kLast && C.ds_replaces_bias != 0) bias.advance();
+      if constexpr (kLast && V.mapped) walk_.next();  // a map is searched while the products run
     };
     if constexpr (KeyBlock == 0) {
       beside_late_dq<kProducts, true>(start_sums, share_gradient);
@@ -201,9 +204,11 @@ class BackwardConsumer : BackwardBlock<C, V> {
       this->bias_tiles[bias.stage()].template read<true>(key, streamed);
     }
     hooks(key).apply(weights_, memory_, streamed);
-    if (walk_.needs_custom_mask()) hooks(key).mask_custom(weights_);
-    if (!clear_queries_.covers({walk_.tile * kTileQ, (walk_.tile + 1) * kTileQ}))
-      hooks(key).mask_bounds(weights_);
+    const bool needs_bounds = !clear_queries_.covers({walk_.tile * kTileQ, (walk_.tile + 1) * kTileQ});
+    if ((int{walk_.needs_custom_mask()} | int{needs_bounds}) != 0) {  // a clear tile takes one branch
+      if (walk_.needs_custom_mask()) hooks(key).mask_custom(weights_);
+      if (needs_bounds) hooks(key).mask_bounds(weights_);
+    }
     weigh_key_rows<V>(weights_, common.factors, [&](StatPlane plane, int block) FOVEAL_LAMBDA {
       return plane == kLsePlane && block < C.early_stats ? early_lse_[block] : lane_stats(plane, block);
     });

@@ -17,6 +17,7 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
 
   using T = ElementOf<V.element>;
   using Softmax = SoftmaxOf<V>;
+  using Outlook = typename Walker::Outlook;
   using Walker::consumer_, Walker::scores_, Walker::turns_, Walker::walk_, Walker::warp_;
   using Walker::has_tile, Walker::start_scores, Walker::take_bias;
   using Walker::k, Walker::kTileKv, Walker::params, Walker::q, Walker::v;
@@ -48,10 +49,11 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
     zero_hidden_values();
     turns_.wait();
     start_scores();
+    const Outlook outlook = this->look_ahead();
     v.wait_full();
     start_values();
     turns_.pass();
-    const bool moved = weigh<false>();
+    const bool moved = weigh<false>(outlook);
     finish_values();
     if (moved && ptx::any(carry_[0] != 1 || carry_[1] != 1)) out_.scale_rows(carry_[0], carry_[1]);
     round_weights();
@@ -64,11 +66,12 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
     k.wait_full();
     turns_.wait();
     start_scores();
+    const Outlook outlook = this->look_ahead();
     turns_.pass();
     softmax_.reset();
 
     misspeculated_ = false;
-    weigh<true>();
+    weigh<true>(outlook);
     round_weights();
     out_started_ = false;
   }
@@ -106,7 +109,7 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
 
   // From the running product Q·K to weights, in `scores_`. True if `carry_` is to be applied.
   template <bool First>
-  FOVEAL_INLINE bool weigh() {
+  FOVEAL_INLINE bool weigh(const Outlook& outlook) {
     constexpr bool kMaySpeculate = C.speculates != 0 && !First;
 
     this->draw_keep_bits();
@@ -114,9 +117,9 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
     if constexpr (!kMaySpeculate) k.release();
 
     if constexpr (!kEarlyBias) take_bias();
-    modify_scores();
+    modify_scores(outlook);
     this->release_bias();
-    const bool speculated = kMaySpeculate && speculating_ && speculate();
+    const bool speculated = kMaySpeculate && speculating_ && speculate(outlook);
     if (!speculated) {
       // The references tell the same as the flag. With the largest scores, ptxas has no register left for it.
       const bool gave_up = V.max_scores ? kMaySpeculate && softmax_.has_references() : misspeculated_;
@@ -132,17 +135,21 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
     }
     edge_tile_ =
         (V.ragged && this->needs_bounds()) || (V.masks_keys() && walk_.needs_custom_mask()) ? walk_.tile : -1;
-    walk_.next();
+    if constexpr (Walker::kLooksAhead) {
+      walk_ = outlook.next;
+    } else {
+      walk_.next();
+    }
     return !speculated;
   }
 
   // Skips the search for the row maxima. Where they have leapt, the warp makes its scores again, and
   // searches for the rest of the item.
-  FOVEAL_INLINE bool speculate() {
+  FOVEAL_INLINE bool speculate(const Outlook& outlook) {
     if (softmax_.try_update(scores_, scale_log2())) return true;
     warp_product<T, Walker::kDepth>(scores_, this->q_tiles[q.stage()], 16 * warp_, this->k_tiles[k.stage()]);
     ptx::fence_async_shared();  // as in release_after_loads
-    modify_scores();
+    modify_scores(outlook);
     misspeculated_ = true;
     return false;
   }
@@ -154,10 +161,10 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
   }
   FOVEAL_INLINE float k_scale() const { return this->works.read().scales.x; }
 
-  FOVEAL_INLINE void modify_scores() {
+  FOVEAL_INLINE void modify_scores(const Outlook& outlook) {
     if constexpr (C.widens != 0 && V.exact_scores) scores_.scale_rows(k_scale(), k_scale());
     ScoreMemory<kTileKv> unused;
-    Walker::modify_scores(unused);
+    Walker::modify_scores(unused, outlook.is_masked != 0);
   }
 
   FOVEAL_INLINE void round_weights() {

@@ -115,6 +115,23 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
     }
   }
 
+  // With a map, these are found while the scores' product runs. Later they would delay the softmax. More than
+  // two consumers have no registers for them.
+  static constexpr bool kLooksAhead = V.mapped && C.warpgroups.consumers <= 2;
+  struct Outlook {
+    u32 is_masked;
+    Walk<V.mapped> next;
+  };
+  FOVEAL_INLINE Outlook look_ahead() const {
+    Outlook outlook{1, walk_};
+    if constexpr (kLooksAhead) {
+      outlook.is_masked = u32{walk_.needs_custom_mask()} | u32{needs_bounds()};
+      ptx::pin(outlook.is_masked);
+      outlook.next.next();
+    }
+    return outlook;
+  }
+
   // Once the scores are final: a failed speculation makes them again.
   FOVEAL_INLINE void release_key_bias() {
     if constexpr (V.stages_bias()) this->key_bias.release();
@@ -131,8 +148,9 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
     return {common, work.sequence, work.batch, Rows<C, V>::head(work, warp_), query(work), first_key()};
   }
 
-  FOVEAL_INLINE void modify_scores(ScoreMemory<kTileKv>& memory) {
+  FOVEAL_INLINE void modify_scores(ScoreMemory<kTileKv>& memory, bool may_be_masked = true) {
     hooks().apply(scores_, memory, bias_, this->key_bias.address());
+    if (!may_be_masked) return;
     if (walk_.needs_custom_mask()) hooks().mask_custom(scores_);
     if (needs_bounds()) hooks().mask_bounds(scores_);
   }
