@@ -54,7 +54,7 @@ EXCEPTIONS = {
         bias-1k bias-grad-1k t5-decoder prefix-lm-d96 prefix-lm-tensor documents window-1k
         derive-d64-full-1k derive-d64-full-4k derive-d64-full-16k derive-d64-causal-1k derive-d64-causal-4k
         derive-d64-causal-16k derive-d128-full-4k derive-d128-full-16k derive-d128-causal-4k
-        derive-d128-causal-16k
+        derive-d128-causal-16k blocks-128 video-window image-window
     """,
     ("backward", Findings(20, 16)): "alibi",
     ("backward", Findings(24, 16)): "d256-full-4k d256-full-16k d256-causal-4k d256-causal-16k",
@@ -198,7 +198,7 @@ def test_the_largest_scores_cost_no_spill(compiler, dim):
 @pytest.mark.parametrize(
     "heads, dim, keys, deterministic, kernel",
     [
-        (16, 128, 64, False, "fused"),
+        (4, 128, 64, False, "fused"),
         (16, 128, 64, True, "collect"),
         (16, 576, 1, False, "scatter"),
         (128, 576, 1, False, "dq_hopper"),

@@ -121,8 +121,9 @@ def test_only_the_pages_of_selected_keys_are_read(backend):
 def test_a_prompt_with_large_blocks_skips_tiles(backend):
     served = Served(backend, [512], 256, page_size=16, heads=2)
     indices = lists(backend, 1, 2, 256, 512, (128, 128), 2)
-    assert any("sm90" in name for name in served.explain(mask=selected(indices, (128, 128))).kernels)
-    check_served(served, indices, (128, 128), causal=True)
+    with gathering(False):  # so small a call would leave most multiprocessors without a tile
+        assert any("sm90" in name for name in served.explain(mask=selected(indices, (128, 128))).kernels)
+        check_served(served, indices, (128, 128), causal=True)
 
 
 def test_a_cache_that_the_tensor_cores_cannot_read(backend):
@@ -140,6 +141,20 @@ def test_skipped_tiles(backend, block, dim):
     with gathering(False):
         for size in (block, (block[0] + 7, block[1] + 2)):
             check(q, k, v, mask=selected(lists(backend, 1, 2, 330, 530, size, 3 + 64 // size[1]), size))
+
+
+@pytest.mark.parametrize("block, alike", [((128, 128), 1), ((50, 300), 2), ((1, 64), 300)], ids=str)
+def test_maps_of_more_than_32_tiles_each_way(backend, block, alike):
+    """Runs of lists are `alike`, so that some tiles are hidden and some need no mask."""
+    q, k, v = backend.qkv(1, 4200, 4300, 1, 1, 64, dtype=torch.bfloat16)
+    indices = lists(backend, 1, 1, 4200, 4300, (alike * block[0], block[1]), 3).repeat_interleave(alike, 2)
+    with gathering(False):
+        check(q, k, v, mask=selected(indices, block))
+
+
+def test_a_list_too_long_for_shared_memory(backend):
+    q, k, v = backend.qkv(1, 1, 9000, 2, 1, 8)
+    check(q, k, v, wanted=(), mask=selected(torch.randperm(9000)[None, None, None, :4000].to(backend.device)))
 
 
 def test_lists_whose_bits_take_several_windows(backend):
@@ -177,3 +192,10 @@ def test_tiles_fit_large_blocks(size, dim, capability):
 @pytest.mark.parametrize("block", [(1, 1), (1, 64), (4, 16)], ids=str)
 def test_small_groups_are_gathered(block, capability):
     assert explained(of_blocks(*block, 2), 32, 2, capability=capability).family == "decode"
+
+
+def test_the_way_follows_what_a_list_saves():
+    assert explained(of_blocks(64, 32, 2), 32, 2).family == "sm90"  # whole tiles, which need no mask
+    assert explained(of_blocks(32, 32, 2), 32, 2).family == "decode"
+    assert explained(of_blocks(1, 16, 4), 16, 4).family == "decode"
+    assert explained(of_blocks(1, 64, 12)).family == "sm90"  # no two rows share a list

@@ -3,9 +3,8 @@
 // A list's *rows* are the pairs of a query and a head that share it, and one head of K and V. The lists are
 // taken one *strip* at a time, in one of three ways. Each adds to float32 sums of dK and dV.
 //
-//   fuse      holders.cuh finds the lists that hold each tile of keys, and fused.cuh makes all three
-//   gradients collect   dq.cuh or dq_hopper.cuh gathers each list's keys, makes dQ, and leaves dS and P: the
-//   *terms*.
+//   fuse      holders.cuh finds the lists that hold each tile of keys, and fused.cuh makes all gradients
+//   collect   dq.cuh or dq_hopper.cuh gathers each list's keys, makes dQ, and leaves the *terms*, dS and P.
 //             collect.cuh multiplies those by Q and dO, for one tile of keys at a time
 //   scatter   the same, but scatter.cuh takes one list at a time
 #pragma once

@@ -15,7 +15,7 @@ struct TileMapParams {
   int heads;  // 1 if the mask ignores the head
   int bands, spread;
   int row_tile, step_tile;  // positions in a row, and in each tile along it
-  int warps_per_tile;       // of the refining kernel
+  int warps_per_tile;       // of the refining kernel; in a block, of the one for selections
   bool rows_are_keys;
 };
 
@@ -24,7 +24,6 @@ constexpr int kClassifyThreads = 32 * kRowsPerBlock;
 // The refining kernel writes a byte of each bit mask at a time.
 constexpr int kTilesPerByte = 8;
 constexpr int kMostWarpsPerTile = 4;
-constexpr int kSelectingWarps = 4;
 
 // Blocks are numbered [batch, head, block of a row].
 struct RelativeBiasParams {

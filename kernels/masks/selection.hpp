@@ -141,12 +141,19 @@ FOVEAL_INLINE Fault fault_in_list(const Problem& problem, const GivenLists& all,
 struct ListParams {
   Problem problem;
   GivenLists lists;
-  int words;  // of shared memory for each thread that sorts; odd, so that threads use different banks
+  int words;   // of shared memory for each thread that sorts; odd, so that threads use different banks
+  int staged;  // places of a sorted list that pass through shared memory, to be stored in whole lines
   View rows_at_fault, lse_at_fault;  // as in LookupParams
   int columns;
-  int head_step;  // query heads in a run that surely share their lists
+  int head_step;   // query heads in a run that surely share their lists
+  int query_step;  // queries that a thread checks
+
+  FOVEAL_INLINE constexpr int bytes_of_list(int threads) const {
+    return 4 * (threads / 32 + threads * words + staged);
+  }
 };
 
+constexpr int kSortingThreads = 256;
 constexpr int kListCheckThreads = 128;
 
 }  // namespace foveal

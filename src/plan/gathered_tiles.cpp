@@ -12,12 +12,13 @@ namespace {
 
 using gathered::kWarpRows;
 
-// Estimates for an H100, in picoseconds. Other GPUs are slower in about the same proportions.
-constexpr double kReadByte = 0.2, kWrittenByte = 0.4, kAddedByte = 0.4;  // in L2, to memory, and by atomics
-constexpr double kWarpOperation = 1 / 250.0, kWarpgroupOperation = 1 / 400.0, kFusedOperation = 1 / 200.0;
+// Fitted to an H200, in picoseconds. Other GPUs are slower in about the same proportions.
+constexpr double kReadByte = 0.11, kWrittenByte = 0.4, kAddedByte = 0.28;  // in L2, to memory, and by atomics
+constexpr double kWarpOperation = 1 / 250.0, kWarpgroupOperation = 1 / 400.0, kFusedOperation = 1 / 320.0;
+constexpr double kSum = 5;  // to zero one, and round it in the end
 constexpr double kEmptyBlock = 2e3, kLaunch = 3e6;
 
-// A strip's terms take the first, or up to the second if they would else leave multiprocessors idle.
+// A strip's terms take about the first, or up to the second if they would else leave multiprocessors idle.
 constexpr i64 kStripBytes = 256 << 20, kMostStripBytes = 1 << 30;
 
 constexpr int kMostWarps = 8;  // on a multiprocessor, where each takes all 255 registers
@@ -175,10 +176,13 @@ class GatheringPlanner {
   }
 
   // `of_entry` is for each list that holds a tile, and `of_item` once if any does.
-  double time_by_tiles(const Gathering& way, double of_entry, double of_item, int items) const {
+  double time_by_tiles(const Gathering& way, double of_entry, double of_item, int items,
+                       int blocks_per_sm) const {
     const int chunk = 32 * way.holders.chunk_words;
     const double entries = density() * std::min(chunk, ceil_div(common_.lists.per_unit.value, sequences_));
-    return (of_entry + of_item / std::max(entries, 1.0)) / keys_of_tile(way) +
+    const double idling = idling_of(call_, 1.0 * way.holders.tiles.value * items * way.strip_lists / chunk,
+                                    device_.multiprocessors * blocks_per_sm);
+    return idling * (of_entry + of_item / std::max(entries, 1.0)) / keys_of_tile(way) +
            kEmptyBlock * way.holders.tiles.value * items / chunk / ranks_;
   }
   double keys_of_tile(const Gathering& way) const {
@@ -188,7 +192,13 @@ class GatheringPlanner {
 
   Gathering timed(Gathering way, double of_key) const {
     const double lists = 1.0 * way.all_lists / way.lists.per_unit.value * common_.lists.per_unit.value;
-    way.picoseconds = lists * ranks_ * of_key + 2 * kLaunch * ceil_div(way.all_lists, way.strip_lists);
+    const double seen =
+        keys_in_bounds(problem_, ceil_div(problem_.seq_q, sequences_), 1.0 * problem_.seq_kv / sequences_);
+    const i64 sums = matrices_of(problem_) *
+                     (i64{problem_.kv_heads} * problem_.seq_kv * columns() +
+                      (way.way == Gathering::kFuse ? i64{problem_.heads} * problem_.seq_q * dims_.dim : 0));
+    way.picoseconds = lists * std::min<double>(ranks_, seen) * of_key + kSum * static_cast<double>(sums) +
+                      2 * kLaunch * ceil_div(way.all_lists, way.strip_lists);
     return way;
   }
 
@@ -197,10 +207,17 @@ class GatheringPlanner {
     Gathering way = common_;
     way.way = Gathering::kScatter;
     const int parts = ceil_div(way.lists.row_blocks.value, kMostRowBlocks);
-    way.sums = sums_config(192);
-    way.sums.row_blocks = ceil_div(way.lists.row_blocks.value, parts);
-    way.sums.blocks_per_sm = way.sums.row_blocks > 4 ? 2 : 3;
-    if (!cut_strips(way, most_lists_with_terms(), wave())) return {};
+    const int row_blocks = ceil_div(way.lists.row_blocks.value, parts);
+    // Each slice reads the terms again, so many rows take wider ones.
+    for (const int width : {row_blocks > 4 ? 320 : 192, 192}) {
+      way.sums = sums_config(width);
+      way.sums.row_blocks = row_blocks;
+      way.sums.blocks_per_sm = row_blocks > 4 ? 2 : 3;
+      if (has_room(device_, way.sums.scatter_bytes(), way.sums.blocks_per_sm)) break;
+    }
+    const int most = most_lists_with_terms();
+    // The nearest number of whole waves.
+    if (!cut_strips(way, most < wave() ? most : most + wave() / 2, wave())) return {};
     return timed(way,
                  time_of_dq(way) + columns() * std::max(kAddedByte * 4 * parts, kWarpOperation * 2 * rows()));
   }
@@ -219,10 +236,11 @@ class GatheringPlanner {
     const double wanted =
         repeats ? kMostChunk : std::clamp<double>(kWantedEntries / density(), kLeastChunk, kMostChunk);
     if (!cut_chunks(way, tile, static_cast<int>(wanted), most_lists_with_terms(), repeats)) return {};
-    const double of_entry = 1.0 * rows() * columns() * std::max(kReadByte * 2, kWarpOperation * 2 * tile);
+    const double of_entry = 2.0 * rows() * columns() * std::max(kReadByte * 2, kWarpOperation * 2 * tile);
     const double of_item = kAddedByte * 4 * keys_of_tile(way) * columns();
     const int slices = ceil_div(dims_.dim, way.sums.width) + ceil_div(dims_.dim_v, way.sums.width);
-    return timed(way, time_of_dq(way) + time_by_tiles(way, of_entry, of_item, slices));
+    return timed(way,
+                 time_of_dq(way) + time_by_tiles(way, of_entry, of_item, slices, way.sums.blocks_per_sm));
   }
 
   std::optional<Gathering> fuse() const {
@@ -238,13 +256,13 @@ class GatheringPlanner {
     way.dq = *settling;
     way.fused = *config;
     const double idling = std::sqrt(1.0 * kMostWarps / (config->warps * config->blocks_per_sm));
-    const double of_row =
-        idling * std::max(kFusedOperation * 2 * (dims_.dim + 2 * columns()) * config->keys(),
-                          kReadByte * 2 * columns() + kAddedByte * 4 * dims_.dim);
+    const double of_row = idling * (kFusedOperation * 2 * (dims_.dim + 2 * columns()) * config->keys() +
+                                    kReadByte * 2 * columns() + kAddedByte * 4 * dims_.dim);
     const double of_item =
         (kAddedByte * 4 + kWrittenByte * 2) * keys_of_tile(way) * columns() + of_row * config->rows / 2;
     const bool settles_all = problem::settling_of(call_, true) == Settling::kAlways;
-    return timed(way, time_by_tiles(way, rows * of_row, of_item, 1) + (settles_all ? time_of_dq(way) : 0));
+    return timed(way, time_by_tiles(way, rows * of_row, of_item, 1, config->blocks_per_sm) +
+                          (settles_all ? time_of_dq(way) : 0));
   }
 
   // Each has 16 keys of a tile.
@@ -309,19 +327,16 @@ double picoseconds_of_skipping(const Call& call, const DeviceFacts& device) {
   const Problem& problem = call.problem;
   const bool has_tensor_cores =
       device.capability == 90 || std::max(problem.dim, problem.dim_v) <= kSm80MaxDim;
-  const double operation = !has_tensor_cores                              ? 1 / 10.0
-                           : device.capability == 90 && !is_wide(problem) ? 1 / 550.0
-                                                                          : 1 / 330.0;
+  const double operation = !has_tensor_cores         ? 1 / 10.0
+                           : device.capability != 90 ? 1 / 330.0
+                           : is_wide(problem)        ? 1 / 480.0
+                                                     : 1 / 550.0;
   const int sequences = problem.packed() ? problem.batch : 1;
   const int queries = ceil_div(problem.seq_q, sequences);
-  const double keys = 1.0 * problem.seq_kv / sequences;
-  // The mean of what a causal bound or a window leaves.
-  const Bounds& bounds = problem.bounds;
-  const double seen = std::min(bounds.right == 0 ? keys - std::min<double>(queries, keys) / 2 : keys,
-                               128.0 + bounds.left + bounds.right);
-  return scores_with_tile_map(problem, queries, seen) * problem.batch * problem.kv_heads * 2 *
+  const double seen = keys_in_bounds(problem, queries, 1.0 * problem.seq_kv / sequences);
+  return scores_with_tile_map(call, device, queries, seen) * problem.batch * problem.kv_heads * 2 *
              (3 * problem.dim + 2 * problem.dim_v) * operation +
-         2 * kLaunch;
+         2 * (kLaunch + picoseconds_of_tile_map(call));
 }
 
 }  // namespace foveal::plan

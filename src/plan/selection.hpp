@@ -20,8 +20,15 @@ struct RowsOfList {
   RowsOfList within(const Problem& problem, int rows) const;
 };
 
+// The mean of what a causal bound or a window leaves of a sequence's keys.
+double keys_in_bounds(const Problem& problem, int queries, double keys);
+// How many times as long a launch takes if its items are too few for the `resident` blocks.
+double idling_of(const Call& call, double items, int resident);
 // The time of skipping tiles, in scores of the dense kernel, for one head of K and V of one sequence.
-double scores_with_tile_map(const Problem& problem, int queries, double keys);
+// `keys` are those in bounds.
+double scores_with_tile_map(const Call& call, const DeviceFacts& device, int queries, double keys);
+// What making its map adds to even a small call.
+double picoseconds_of_tile_map(const Call& call);
 // Whether the forward pass is quicker if it gathers each list's keys than if it skips tiles.
 bool gathering_pays(const Call& call, const DeviceFacts& device);
 

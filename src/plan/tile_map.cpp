@@ -1,6 +1,7 @@
 #include "plan/tile_map.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <climits>
 
 #include "expr/functions.hpp"
@@ -148,11 +149,19 @@ class MapPlanner {
   }
 
   void select(Plan& plan, bool narrows) {
-    constexpr int kThreads = 32 * kSelectingWarps;
-    const Grid grid{blocks_for(1, ceil_div(steps_, kThreads), kThreads), kThreads};
+    const int tile_q = params_.rows_are_keys ? params_.step_tile : params_.row_tile;
+    // The more lists a tile has, the shorter are a thread's runs.
+    const auto lists = static_cast<u32>(ceil_div(tile_q, call_.problem.selection.rows.value));
+    params_.warps_per_tile = std::min(4 * static_cast<int>(std::bit_ceil(lists)), 32);
+    const int threads = 32 * params_.warps_per_tile;
+    const Grid grid{blocks_for(kRowsPerBlock, ceil_div(steps_, 32), threads), threads, 32 * sizeof(TileBits)};
     set_source(add_launch(plan, key_of("selected tiles", narrows), grid, params_), [narrows] {
-      return EntryPoint{"classify_selected_tiles", "masks/selected_tiles.cuh", "TileMapParams",
-                        narrows ? "classify_selected_tiles<true>" : "classify_selected_tiles<false>"};
+      return EntryPoint{
+          .name = "classify_selected_tiles",
+          .header = "masks/selected_tiles.cuh",
+          .params = "TileMapParams",
+          .function = narrows ? "classify_selected_tiles<true>" : "classify_selected_tiles<false>",
+          .most_threads = kClassifyThreads};
     });
   }
 
