@@ -198,6 +198,16 @@ def _brief(value):
     return f"{str(value.dtype)[6:]}{list(value.shape)}"
 
 
+@contextlib.contextmanager
+def overridden(choices):
+    """Decides in the planner's place."""
+    foveal._core.runtime.override_tiles(choices)
+    try:
+        yield
+    finally:
+        foveal._core.runtime.override_tiles({})
+
+
 def assert_same(first, second):
     """Bit for bit, for two results of `run`."""
     assert first.keys() == second.keys()

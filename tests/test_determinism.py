@@ -9,7 +9,7 @@ import torch
 import emulator
 import foveal
 from foveal._runtime import _cache
-from support import Capturing, assert_same, run
+from support import Capturing, assert_same, check, overridden, run
 
 
 def repeats(backend, call):
@@ -59,6 +59,28 @@ def test_every_gradient_repeats(backend, dtype, dim, options):
     upstream = [backend.randn(*q.shape, dtype=dtype), backend.randn(3, 4, seq, dtype=torch.float32)]
     arguments = learned(backend, seq, dtype)[options]
     repeats(backend, partial(run, q, k, v, upstream=upstream, deterministic=True, **arguments))
+
+
+@pytest.mark.parametrize(
+    "dim, kv_heads, options",
+    [(64, 1, "plain"), (128, 2, "causal"), (64, 2, "window"), (64, 2, "lengths")],
+)
+def test_tiles_of_keys_add_to_dq_in_turns(backend, dim, kv_heads, options):
+    backend.only_on("cuda", "emulator")
+    batch, seq = (40, 3000) if backend.name == "cuda" else (1, 700)
+    q, k, v = backend.qkv(batch, seq, heads=2, kv_heads=kv_heads, dim=dim)
+    arguments = {
+        "plain": {},
+        "causal": {"causal": True},
+        "window": {"window": (300, 140)},
+        "lengths": {"kv_starts": backend.ints([130] * batch), "q_lens": backend.ints([seq - 99] * batch)},
+    }[options] | {"deterministic": True}
+    with overridden({"backward.separate_dq": 0}):
+        plan = foveal.explain(q.clone().requires_grad_(), k, v, **arguments)
+        assert plan.family != "sm90" or "finish_dq" in str(plan)
+        first = {name: x[:1] if torch.is_tensor(x) else x for name, x in arguments.items()}
+        check(q[:1], k[:1], v[:1], **first)
+        repeats(backend, partial(run, q, k, v, upstream=[q], **arguments))
 
 
 @pytest.mark.parametrize("queries", [1, 300])

@@ -9,7 +9,7 @@ import torch
 import emulator
 import foveal
 from foveal._runtime import _cache
-from support import assert_same, check, run
+from support import assert_same, check, overridden, run
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,48 @@ def test_dq_is_zeroed_and_rounded_for_packed_sequences(backend):
     lengths = torch.tensor([3, 97, 0, 290, 110] * _many_items(backend))
     boundaries = lengths.cumsum(0).to(backend.device)
     q, k, v = (x[0] for x in backend.qkv(1, int(lengths.sum()) + 20, heads=3, dim=40))
-    check(q, k, v, cu_seqlens_q=boundaries, causal=True)
+    with overridden({"backward.dq_zeroing": 2}):  # which pays only for longer sequences
+        check(q, k, v, cu_seqlens_q=boundaries, causal=True)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_dq_is_zeroed_and_rounded_where_a_groups_heads_are_cut(backend, packed):
+    backend.only_on("cuda", "emulator")
+    length = 2500 if backend.name == "cuda" else 700
+    q, k, v = (x[0] if packed else x for x in backend.qkv(1, length, heads=16, kv_heads=1))
+    options = {"causal": True} | ({"cu_seqlens_q": backend.ints([0, 9, length - 30])} if packed else {})
+    machine = (
+        emulator.installed(multiprocessors=8) if backend.name == "emulator" else contextlib.nullcontext()
+    )
+    with machine, overridden({"backward.dq_zeroing": 2, "backward.separate_dq": 0}):
+        plan = foveal.explain(q, k.clone().requires_grad_(), v, **options)
+        assert plan.family != "sm90" or "copy_f32" in str(plan)
+        check(q, k, v, **options)
+
+
+@pytest.mark.parametrize(
+    ("dim", "group", "kind"),
+    [
+        pytest.param(128, 4, "documents", marks=pytest.mark.smoke),
+        (64, 8, "documents"),
+        (72, 8, "packed"),
+        (64, 2, "window"),
+        (64, 1, "window"),
+        (128, 6, "by head"),
+    ],
+)
+def test_tiles_follow_the_edges_of_what_queries_see(backend, dim, group, kind):
+    """With heads packed into a tile where they can be, and consumers that skip a window's first tiles."""
+    q, k, v = backend.qkv(1, 520, heads=2 * group, kv_heads=2, dim=dim)
+    lengths = torch.tensor([1, 200, 17, 290, 12])
+    ids = torch.repeat_interleave(lengths).to(backend.device)
+    options = {
+        "documents": {"mask": foveal.masks.documents(ids)},
+        "by head": {"mask": lambda b, h, i, j: (ids[i] == ids[j]) | (h % 2 == 1)},
+        "packed": {"cu_seqlens_q": backend.ints([0, *lengths.cumsum(0).tolist()])},
+        "window": {"window": (70, 0)},
+    }[kind]
+    check(*(x[0] if kind == "packed" else x for x in (q, k, v)), causal=True, **options)
 
 
 def test_dq_is_whole_under_load(backend):

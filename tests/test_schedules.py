@@ -1,10 +1,11 @@
 """Results hold however the emulator orders warps and completions, and however few blocks share the work."""
 
 import pytest
+import torch
 
 import emulator
 import foveal
-from support import assert_same, check, run
+from support import assert_same, check, overridden, run
 
 pytestmark = pytest.mark.smoke
 
@@ -52,24 +53,18 @@ def test_a_small_causal_call_has_a_block_for_each_item_and_no_counter(backend):
     if foveal.explain(*qkv, causal=True).family != "sm90":
         pytest.skip("this GPU has no sm90 kernels")
     found = {}
-    try:
-        for rounds in (0, 2):
-            foveal._core.runtime.override_tiles({"forward.rounds_without_counter": rounds})
+    for rounds in (0, 2):
+        with overridden({"forward.rounds_without_counter": rounds}):
             assert (foveal.explain(*qkv, causal=True).workspace_bytes > 0) == (rounds == 0)
             found[rounds] = run(*qkv, causal=True, wanted=())
-    finally:
-        foveal._core.runtime.override_tiles({})
     assert_same(*found.values())
 
 
 def test_equal_items_may_come_from_a_counter(scheduled):
     qkv = scheduled.qkv(2, 300, 700, heads=3)
-    try:
-        foveal._core.runtime.override_tiles({"schedule.counts_equal_items": 1})
+    with overridden({"schedule.counts_equal_items": 1}):
         assert foveal.explain(*qkv).workspace_bytes > 0
         check(*qkv)
-    finally:
-        foveal._core.runtime.override_tiles({})
 
 
 def test_the_sums_of_items_that_are_cut_start_at_zero(backend):
@@ -78,3 +73,19 @@ def test_the_sums_of_items_that_are_cut_start_at_zero(backend):
         q, k, v = (x.requires_grad_() for x in backend.qkv(1, 650, 130, heads=6, kv_heads=1, dim=64))
         assert str(foveal.explain(q, k, v)).count("copy_f32") == 2
         check(q.detach(), k.detach(), v.detach())
+
+
+UNEVEN = {
+    "documents": lambda at: {"mask": foveal.masks.documents(at([0] * 500 + [1] * 30 + [2] * 170))},
+    "lengths": lambda at: {"kv_lens": at([700, 90])},
+    "causal": lambda at: {},
+}
+
+
+@pytest.mark.parametrize("kind", UNEVEN)
+def test_the_last_items_are_reordered_and_each_is_taken_once(scheduled, kind):
+    q, k, v = (x.requires_grad_() for x in scheduled.qkv(2, 700, 700, heads=4, kv_heads=2, dim=64))
+    options = {"causal": True, **UNEVEN[kind](torch.tensor)}
+    with overridden({"schedule.orders": 1}):
+        assert str(foveal.explain(q, k, v, **options)).count("order_items") >= 2
+        check(q.detach(), k.detach(), v.detach(), **options)

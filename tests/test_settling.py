@@ -44,6 +44,26 @@ def test_dq_beats_the_plain_formula_where_k_and_v_have_a_mean(family, dtype, mea
     assert ours < plain / 2
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_one_head_among_many_is_settled(backend, packed):
+    backend.only_on("cuda", "emulator")
+    tokens, heads = (2048, 400) if backend.name == "cuda" else (200, 40)
+    q, k, v, dout = (backend.randn(1, tokens, heads, 32, dtype=BF16) for _ in range(4))
+    odd = slice(heads - 3, heads - 2)
+    k[:, :, odd] += 8
+    v[:, :, odd] += 8
+    options = {"cu_seqlens_q": backend.ints([0, 0, tokens])} if packed else {}
+    given = [x[0] if packed else x for x in (q, k, v, dout)]
+    ours = run(*given[:3], upstream=given[3:], **options)["q"][..., odd, :]
+
+    def of_formula(dtype):
+        one = [x[:, :, odd].to(dtype).requires_grad_() for x in (q, k, v)]
+        return torch.autograd.grad(foveal.reference(*one), one[0], dout[:, :, odd].to(dtype))[0]
+
+    exact = of_formula(torch.float64)
+    assert (ours - exact).norm() < (of_formula(BF16) - exact).norm() / 2
+
+
 @pytest.mark.parametrize("queries", [1, 65])
 def test_dq_of_uniform_inputs(family, queries):
     keys = 2048 if family.name == "emulator" else 16384

@@ -1,25 +1,19 @@
 """Head sizes past 256, where Hopper's backward pass goes a strip of keys at a time."""
 
-import contextlib
 import itertools
 import math
 
 import pytest
 import torch
 
+import emulator
 import foveal
-from foveal import _core
-from support import Capturing, assert_same, check, run
+from support import Capturing, assert_same, check, overridden, run
 
 
-@contextlib.contextmanager
 def strips_of(slots):
     """Cuts inputs of test size as the planner cuts long ones: one head, and that many tiles of keys."""
-    _core.runtime.override_tiles({"backward.strip_megabytes": 0, "backward.strip_slots": slots})
-    try:
-        yield
-    finally:
-        _core.runtime.override_tiles({})
+    return overridden({"backward.strip_megabytes": 0, "backward.strip_slots": slots})
 
 
 @pytest.mark.parametrize(
@@ -140,3 +134,22 @@ def test_strips_that_fill_the_gpu_repeat_bit_for_bit(backend, causal):
     first = check(*qkv, out_gradient=gradient, **options)
     for _ in range(10):
         assert_same(first, run(*qkv, upstream=[gradient], **options))
+
+
+@pytest.mark.parametrize(("dim", "options"), [(256, {"causal": True}), (192, {"softcap": 20.0})])
+def test_narrower_heads_in_strips(backend, dim, options):
+    backend.only_on("cuda", "emulator")
+    with overridden({"backward.in_strips": 1}):
+        check(*backend.qkv(2, 270, 300, heads=2, kv_heads=1, dim=dim), **options)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_narrower_heads_take_strips_only_within_the_memory_of_dqs_sums(causal):
+    taken = []
+    for batch, length in [(1, 300), (16, 1024), (4, 4096), (1, 16384), (1, 65536)]:
+        q = torch.empty(batch, length, 8, 256, dtype=torch.bfloat16, requires_grad=True)
+        with emulator.installed(multiprocessors=132):
+            backward = foveal.explain(q, q, q, causal=causal).backward
+        taken.append("backward_scores" in str(backward))
+        assert backward.workspace_bytes <= 1.3 * 4 * q.numel()
+    assert taken == [False, True, not causal, False, False]

@@ -40,7 +40,21 @@ struct WarpRows {
     const i64 own = tile_of(first_query) + lane_index();
     return ptx::any(own <= last && ptx::load(tiles.marks + own) != 0);
   }
+  // The same by one lane, where there are marks.
+  FOVEAL_INLINE bool are_marked(int count) const {
+    const u8* const last = tiles.marks + tile_of(lesser(first_query + count, sequence.q_rows) - 1);
+    u32 found = 0;
+    for (const u8* mark = tiles.marks + tile_of(first_query); mark <= last; ++mark) found |= ptx::load(mark);
+    return found != 0;
+  }
 };
+
+// By a warp, from a sample that is the same for all.
+FOVEAL_INLINE bool few_tiles_need_settling(const QueryTiles& tiles) {
+  if (tiles.marks == nullptr) return false;
+  const u32 spot = ptx::multiply_wide(lane_index() * 0x9E3779B9U, tiles.count).y;
+  return ptx::count_bits(ptx::ballot(ptx::load(tiles.marks + spot) != 0)) < 4;
+}
 
 // By a whole block. Most calls have no such tile, and then this is all that their settling kernel does.
 template <int Threads>

@@ -73,7 +73,9 @@ struct Side {
 template <class Tiles>
 FOVEAL_INLINE void classify_tiles(const TileMapParams& params) {
   ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
+  if (!params.runs_beside) ptx::wait_for_previous_kernel();
+  if (params.counter != nullptr && ptx::block_index() == 0 && ptx::thread_index() == 0)
+    ptx::store(params.counter, 0);
   const MapPlace place = place_of_block(params, kRowsPerBlock);
   const Offsets& offsets = place.origin;
   const int b = offsets.batch;
@@ -118,6 +120,8 @@ FOVEAL_INLINE void classify_tiles(const TileMapParams& params) {
     }
     ptx::sync_block();
   }
+  // The next kernel waits for this one alone.
+  if (params.runs_beside && ptx::block_index() == 0) ptx::wait_for_previous_kernel();
 }
 
 }  // namespace foveal

@@ -17,6 +17,9 @@ struct TileMapParams {
   int row_tile, step_tile;  // positions in a row, and in each tile along it
   int warps_per_tile;       // of the refining kernel; in a block, of the one for selections
   bool rows_are_keys;
+  // For the classifying kernel.
+  bool runs_beside = false;  // it needs nothing from the kernel before
+  int* counter = nullptr;    // of a later kernel's schedule, to be zeroed
 };
 
 constexpr int kRowsPerBlock = 32;

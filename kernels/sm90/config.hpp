@@ -75,6 +75,7 @@ struct ForwardConfig {
   int widens = 0;                // from float8
   int splits = 0;                // several blocks may share a tile's keys
   int eight_bit = kSixteenBits;
+  int skips_first_tiles = 0;  // that a window hides from a consumer
 
   FOVEAL_INLINE constexpr int tile_q() const { return warpgroups.consumers * kGroupRows; }
   FOVEAL_INLINE constexpr int tile_queries() const { return tile_q() / packed_heads; }
@@ -118,6 +119,7 @@ struct BackwardConfig {
   int kv_stages = 1, q_stages = 2, dout_stages = 2, bias_stages = 2, ds_stages = 2;
   int ds_replaces_bias = 0;  // in its buffer: both have ds_stages
   int dq_route = kDqSummed;
+  int dq_in_turns = 0;  // tiles of keys add to the sums in a fixed order
   int dq_zeroing = kNoZeroing;
   int zeroes_ahead = 0;      // rounds of items
   int keeps_step = 0;        // polls for which a block waits for the others of its head to reach their items
@@ -147,9 +149,10 @@ struct BackwardConfig {
   }
 };
 
-// The producer's warps: 0 loads, 1 stores dS if that is a bias's gradient, 2 and 3 draw any dropout bits.
-FOVEAL_INLINE constexpr Range spare_warps(const Variant& variant) {
-  return {variant.streamed_gradient() >= 0 ? 2 : 1, variant.dropout ? 2 : 4};
+// The producer's warps: 0 loads, 1 stores dS if that is a bias's gradient, 2 and 3 draw any dropout bits or
+// keep dQ's turns.
+FOVEAL_INLINE constexpr Range spare_warps(const Variant& variant, int dq_in_turns) {
+  return {variant.streamed_gradient() >= 0 ? 2 : 1, variant.dropout || dq_in_turns != 0 ? 2 : 4};
 }
 
 struct BackwardLayout : LayoutOf<BackwardConfig> {

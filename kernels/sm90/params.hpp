@@ -43,7 +43,6 @@ struct ForwardParams {
   Claims claims;
   KeyCopies copies;
   EightBitOperands eight_bit;
-  bool runs_beside = false;  // the kernel before, which decodes the batch's short sequences
 };
 
 // How far the backward kernel has come with dQ's sums. Tiles are counted in the order of its units.
@@ -54,6 +53,7 @@ struct DqProgress {
   int* summed = nullptr;    // items, for each unit
   int* finished = nullptr;  // whether it is in dQ, for each tile of QueryTiles
   Divisor unit_tiles, head_tiles;
+  int unit_heads = 1;  // of queries
   i64 item_tiles = 0;  // a unit's tiles for each of its items, times 2^16, rounded up
 };
 
@@ -79,7 +79,8 @@ struct BackwardParams {
   MapSteps dbias_steps, dk_steps, dv_steps;
   QueryTiles tiles;
   DqProgress progress;
-  int* arrived;  // items, for each unit
+  int* arrived;   // items, for each unit
+  int* dq_turns;  // for each tile of QueryTiles
   ItemParts parts;
 };
 

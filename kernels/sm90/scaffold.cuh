@@ -26,9 +26,6 @@ struct BlockFrame {
   const CommonParams& common = params.common;
   const Problem& problem = common.problem;
   const u32 base = ptx::shared_base();
-
-  // Then it does not wait for the kernel before until its end.
-  static FOVEAL_INLINE bool runs_beside() { return false; }
 };
 
 // The first consumer is a `First`, and the rest are `Others`. Each is told its warp, among those of its kind.
@@ -44,8 +41,10 @@ FOVEAL_INLINE void run_block(const Params& params) {
   for (int input = 0; input < Block::kMaps && ptx::thread_index() == 32; ++input)
     ptx::prefetch_map(params.common.maps[input]);
   ptx::sync_block();
-  if (!block.runs_beside()) ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  if (!params.common.schedule.runs_beside) ptx::wait_for_previous_kernel();
+  // Blocks that are started early land wherever there is room, and short calls then take up to a tenth
+  // longer.
+  if constexpr (V.cached) ptx::let_next_kernel_start();
   const int warp = ptx::uniform(ptx::thread_index() / 32);
   if constexpr (requires { block.has_work(); }) {
     if (!block.has_work()) return;
@@ -54,7 +53,8 @@ FOVEAL_INLINE void run_block(const Params& params) {
     ptx::shrink_registers<T.producer_registers>();
     block.produce(warp);
     // The next kernel waits for this one alone. The other blocks make room for those that have yet to start.
-    if (block.runs_beside() && ptx::block_index() + 1 == ptx::block_count()) ptx::wait_for_previous_kernel();
+    if (params.common.schedule.runs_beside && ptx::block_index() + 1 == ptx::block_count())
+      ptx::wait_for_previous_kernel();
     return;
   }
   ptx::grow_registers<T.consumer_registers()>();
@@ -72,19 +72,29 @@ FOVEAL_INLINE void run_block(const Params& params) {
   }
 }
 
+FOVEAL_INLINE int take_ticket(int* counter) {
+  int taken = 0;
+  if (lane_index() == 0) taken = ptx::atomic_add(counter, 1);
+  return ptx::uniform(taken);
+}
+
 // The item that this block's producer warp takes after `index`.
 FOVEAL_INLINE int next_item(const Schedule& schedule, int index) {
-  if (schedule.counter == nullptr) return index + ptx::block_count();
-  int taken = 0;
-  if (lane_index() == 0) taken = ptx::atomic_add(schedule.counter, 1);
-  return ptx::block_count() + ptx::uniform(taken);
+  return ptx::block_count() + (schedule.counter == nullptr ? index : take_ticket(schedule.counter));
 }
 
 // By the producer warp: calls `take(index)` for the block's part of `items`, and then says that no work is
-// left.
-template <class Work, class Take>
+// left. `AllCounted`: even its first item comes from the counter.
+template <bool AllCounted = false, class Work, class Take>
 FOVEAL_INLINE void take_items(WorkQueue<Work>& works, const Schedule& schedule, int items, Take take) {
-  for (int index = ptx::block_index(); index < items; index = next_item(schedule, index)) take(index);
+  const auto after = [&](int place) FOVEAL_LAMBDA {
+    if (schedule.order != nullptr) ptx::wait_for_previous_kernel();
+    return AllCounted ? take_ticket(schedule.counter) : next_item(schedule, place);
+  };
+  for (int place = AllCounted ? after(0) : ptx::block_index(); place < items; place = after(place)) {
+    const int behind = place - schedule.first_ordered;
+    take(behind < 0 ? place : ptx::uniform(ptx::load(schedule.order + behind)));
+  }
   works.publish({});
 }
 

@@ -154,14 +154,26 @@ struct SharedTile {
     if (ptx::elect_one()) from(first).store(to);
   }
 
+  // By a warpgroup.
+  FOVEAL_INLINE void zero_rows(Range rows) const {
+    const int own = ptx::thread_index() % kGroupThreads * 16;
+    FOVEAL_NO_UNROLL
+    for (int at = lesser(rows.begin, Rows) * kRowBytes + own; at < greater(rows.end, 0) * kRowBytes;
+         at += kGroupThreads * 16) {
+      FOVEAL_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) ptx::store_shared(base + slab * kSlabBytes + at, Words4{});
+    }
+  }
+
   // The copy engine clips at a tensor's end, not a sequence's, and 0 * NaN is NaN. So each consumer that
   // is about to read the tile zeroes the rows whose position, from `first`, is not `valid`.
-  FOVEAL_INLINE void zero_outside(Range valid, int first, int consumer) const {
+  // It does the same for `others`, which have as many rows.
+  template <class... Others>
+  FOVEAL_INLINE void zero_outside(Range valid, int first, int consumer, Others... others) const {
     if (valid.covers({first, first + Rows})) return;
-    FOVEAL_NO_UNROLL
-    for (int at = ptx::thread_index() % kGroupThreads * 16; at < kBytes; at += kGroupThreads * 16) {
-      if (!valid.contains(first + at % kSlabBytes / kRowBytes)) ptx::store_shared(base + at, Words4{});
-    }
+    const auto zero = [&](Range rows) FOVEAL_LAMBDA { zero_rows(rows), (others.zero_rows(rows), ...); };
+    zero({0, lesser(valid.begin - first, Rows)});
+    zero({greater(valid.end - first, 0), Rows});
     ptx::fence_async_shared();
     sync_consumer(consumer);
   }

@@ -12,9 +12,8 @@ struct WorkItem {
   int slot;  // the same, or its slot in a packed call
 
   // Finds the sequence that the slot belongs to.
-  template <bool OfKeys>
-  FOVEAL_INLINE void unpack(const Problem& problem, int size) {
-    const PackedTile found = packed_tile(problem, OfKeys, size, slot);
+  FOVEAL_INLINE void unpack(const Problem& problem, bool of_keys, int size) {
+    const PackedTile found = packed_tile(problem, of_keys, size, slot);
     batch = found.batch;
     tile = found.tile;
   }
@@ -31,6 +30,10 @@ struct Schedule {
   bool last_tile_first = false;
   int tiles = 0;           // of a unit; slots, in a packed call
   int* counter = nullptr;  // zeroed; with none, blocks take items in turn
+  // From that place on, blocks take the items that `order` lists. See work/order.cuh.
+  int first_ordered = kUnbounded;
+  const int* order = nullptr;
+  bool runs_beside = false;  // the kernel starts without the results of the one before
 
   // False if `index` is padding. A tile has `tile` queries, or as many keys.
   template <bool Ragged, bool OfKeys = false>
@@ -38,7 +41,7 @@ struct Schedule {
     const int unit = unit_of(index);
     const int rank = section_units.quotient(section_items.remainder(index));
     item = item_of(unit, last_tile_first ? tiles - 1 - rank : rank);
-    if (Ragged && problem.packed()) item.unpack<OfKeys>(problem, tile);
+    if (Ragged && problem.packed()) item.unpack(problem, OfKeys, tile);
     return unit < units;
   }
 

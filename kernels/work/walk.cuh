@@ -86,6 +86,20 @@ struct Walk<true> {
   }
 };
 
+// The same tiles as Walk<false>, in falling order.
+struct FallingWalk {
+  int tile, last;
+
+  static FOVEAL_INLINE FallingWalk over(Range positions, int size, const TileBits* row) {
+    const auto rising = Walk<false>::over(positions, size, row);
+    return {rising.end - 1, rising.tile};
+  }
+  FOVEAL_INLINE FallingWalk uniform() const { return {ptx::uniform(tile), ptx::uniform(last)}; }
+  FOVEAL_INLINE bool done() const { return tile < last; }
+  FOVEAL_INLINE void next() { --tile; }
+  FOVEAL_INLINE bool needs_custom_mask() const { return false; }
+};
+
 // The key tiles that some of `queries` see. If all are hidden it has one, which gives the rows their zeros.
 template <bool Mapped>
 FOVEAL_INLINE Walk<Mapped> walk_of_queries(const Sequence& sequence, Range queries, int tile_kv,

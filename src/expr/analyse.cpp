@@ -164,10 +164,9 @@ std::string key_of(const Program& program) {
 
 }  // namespace
 
-bool Program::looks_up_by_score() const {
-  return std::ranges::any_of(nodes, [](const Node& node) {
-    return node.live && node.op == Op::kLoad && node.varies() == Varies::kByScore;
-  });
+bool Program::looks_up(Varies by) const {
+  return std::ranges::any_of(
+      nodes, [by](const Node& node) { return node.live && node.op == Op::kLoad && node.varies() == by; });
 }
 
 std::vector<bool> Program::needed_by(const std::vector<int>& roots) const {

@@ -116,8 +116,8 @@ struct Program {
     if (nodes[result].type == Type::kDouble) return exact_sums ? sizeof(ExactSum<double>) : sizeof(double);
     return exact_sums ? sizeof(ExactSum<float>) : sizeof(float);
   }
-  // Whether it reads a tensor at a place that changes with both the query and the key.
-  bool looks_up_by_score() const;
+  // Whether it reads a tensor at a place that changes in that way.
+  bool looks_up(Varies by) const;
   // Which nodes `roots` need, themselves included.
   std::vector<bool> needed_by(const std::vector<int>& roots) const;
   // The roots of the backward pass: the derivative, the terms and their indices.

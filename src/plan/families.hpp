@@ -20,6 +20,8 @@ void plan_cached_attention(Plan& plan, const Call& call, const DeviceFacts& devi
 void plan_sm90_forward(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_backward(Plan& plan, const Call& call, const DeviceFacts& device);
 void plan_sm90_wide_forward(Plan& plan, const Call& call, const DeviceFacts& device);
+// Whether the backward kernels of wide heads are quicker for a call that the usual ones take too.
+bool suits_strips(const Call& call, const DeviceFacts& device);
 void plan_sm90_wide_backward(Plan& plan, const Call& call, const DeviceFacts& device);
 // The same for both passes, so that they round each score alike.
 bool suits_sm90_float32(const Call& call);

@@ -52,6 +52,11 @@ const char* refusal_of_hopper(const Call& call, const DeviceFacts& device) {
   return refusal_of_tensor_cores(call, device);
 }
 
+const char* refusal_of_hopper_strips(const Call& call, const DeviceFacts& device) {
+  if (const char* reason = refusal_of_hopper(call, device)) return reason;
+  return suits_strips(call, device) ? nullptr : "storing P and dS would not pay";
+}
+
 const char* refusal_of_hopper_wide(const Call& call, const DeviceFacts& device) {
   const Problem& problem = call.problem;
   if (device.capability != 90 || size_of(problem.q.type) != 2 ||
@@ -88,6 +93,7 @@ struct Family {
 constexpr Family kFamilies[] = {
     {"decode", refusal_of_decoding, always_fits<plan_decoding>, nullptr},
     {"gathered", refusal_of_gathered, nullptr, plan_gathered},
+    {"sm90", refusal_of_hopper_strips, nullptr, always_fits<plan_sm90_wide_backward>},
     {"sm90", refusal_of_hopper, always_fits<plan_sm90_forward>, always_fits<plan_sm90_backward>},
     {"sm90", refusal_of_hopper_wide, always_fits<plan_sm90_wide_forward>,
      always_fits<plan_sm90_wide_backward>},

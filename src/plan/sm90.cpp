@@ -141,12 +141,48 @@ Schedule Sm90Pass::persistent_schedule(const TiledAxis& axis, const sm90::Warpgr
   // for each item, the GPU itself hands the next one to whichever multiprocessor is free.
   int rounds = 2;
   device_.overrides.apply("forward.", {{"rounds_without_counter", &rounds}});
-  has_block_per_item_ = uneven && call_.pass() == Pass::kForward && counter == nullptr && !variant_.ragged &&
+  has_block_per_item_ = uneven && call_.pass() == Pass::kForward && counter == nullptr && !variant_.cached &&
                         !variant_.mapped && balanced.items <= rounds * resident;
   if (has_block_per_item_) return balanced;
-  balanced.counter = counter != nullptr ? counter : plan_.workspace.take<int>(1);
-  if (counter == nullptr) plan_.clears.push_back({balanced.counter, sizeof(int)});
+  if (counter == nullptr) counter = chores_.unzeroed_counter = plan_.workspace.take<int>(1);
+  balanced.counter = counter;
   return balanced;
+}
+
+void Sm90Pass::order_items(sm90::CommonParams& common, const ItemShape& shape,
+                           const sm90::Warpgroups& warpgroups) {
+  Schedule& schedule = common.schedule;
+  const int blocks = device_.multiprocessors * warpgroups.blocks_per_sm;
+  if (schedule.counter == nullptr || schedule.items <= blocks) return;
+  const TileQuery query = tile_query();
+  const int section = schedule.section_units.value;
+  const int last_items = ((schedule.units - 1) % section + 1) * schedule.tiles;
+  // With fixed lengths a section is in order already, and its items are half as long as the longest.
+  const bool may_end_late = variant_.ragged || variant_.mapped ||
+                            (query.tapers() && schedule.units > section && last_items < 2 * blocks);
+  // A block's first item should last until the order is known.
+  const i64 longest =
+      i64{shape.heads} * std::min(shape.of_keys ? query.longest_q : query.longest_kv, query.band);
+  int orders = int{may_end_late && longest >= (query.has_documents ? 1400 : 1024)};
+  device_.overrides.apply("schedule.", {{"orders", &orders}});
+  if (orders == 0) return;
+
+  // The backward kernel shares more in L2, and so does better with fewer items out of their sections.
+  const int spread = blocks * (shape.of_keys ? 3 : 5) / 4;
+  const int count = std::min(schedule.items - blocks, kOrderThreads);
+  schedule.runs_beside = true;
+  int* const order = plan_.workspace.take<int>(count);
+  schedule.first_ordered = schedule.items - count;
+  schedule.order = order;
+  chores_.unzeroed_counter = nullptr;
+  const std::string function = std::string("order_items<Lengths::") +
+                               (variant_.ragged ? "kRagged" : "kFixed") +
+                               (variant_.mapped ? ", true>" : ", false>");
+  Launch& launch = plan::add_launch(plan_, function, {ceil_div(count, 64), kOrderThreads, kOrderSharedBytes},
+                                    OrderParams{problem_, schedule, common.tile_map, shape, spread, order});
+  set_source(launch, [function] {
+    return EntryPoint{"order_items", "work/order.cuh", "OrderParams", function};
+  });
 }
 
 }  // namespace foveal::plan

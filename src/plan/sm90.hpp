@@ -4,6 +4,7 @@
 #include "plan/sm90_tiles.hpp"
 #include "plan/tiled_pass.hpp"
 #include "sm90/params.hpp"
+#include "work/order.hpp"
 
 namespace foveal::plan {
 
@@ -43,6 +44,8 @@ class Sm90Pass : protected TiledPass {
   // Blocks take items in turn, or from a counter: zeroed already, or null.
   Schedule persistent_schedule(const TiledAxis& axis, const sm90::Warpgroups& warpgroups, bool of_queries,
                                int* counter);
+  // Where it pays, adds the launch that reorders the schedule's last items. The tile map must be made.
+  void order_items(sm90::CommonParams& common, const ItemShape& shape, const sm90::Warpgroups& warpgroups);
 
   // For the kernels that keep a tile of queries and walk its keys.
   TileQuery key_walker_query() const;
@@ -55,11 +58,14 @@ class Sm90Pass : protected TiledPass {
   void add_launch(Kernel kernel, const Config& config, const Variant& variant, const Params& params,
                   int items) {
     static_assert(offsetof(Params, common) == 0);
+    if (chores_.unzeroed_counter != nullptr)
+      plan_.clears.push_back({std::exchange(chores_.unzeroed_counter, nullptr), sizeof(int)});
     const sm90::Warpgroups& warpgroups = config.warpgroups;
     const int most = has_block_per_item_ ? items : device_.multiprocessors * warpgroups.blocks_per_sm;
     const Grid grid{std::min(items, most), warpgroups.threads(), shared_bytes(config, variant)};
-    add_kernel(kernel, grid, config, variant, params, warpgroups.blocks_per_sm).maps =
-        std::exchange(maps_, {});
+    Launch& launch = add_kernel(kernel, grid, config, variant, params, warpgroups.blocks_per_sm);
+    launch.maps = std::exchange(maps_, {});
+    launch.runs_beside_previous = params.common.schedule.runs_beside;
   }
 
   std::vector<MapRequest> maps_;

@@ -28,15 +28,16 @@ class BackwardPass : Sm90Pass {
 
     QueryPassParams query_params =
         query_pass_params(config.tile_q, config.sums_dq() ? config.dq_tile_floats() : 0);
-    int* const counters = take_counters(query_params, config);
+    int* const counters = take_counters(query_params, config, problem_.group.value / configs.head_parts);
 
     add_query_pass("prepare_backward", config, query_params, prepare_shared_bytes(config.tile_q));
+    const bool has_main = problem_.seq_kv > 0 && (config.uses_ds != 0 || wanted.dv);
+    if (has_main) tile_map_ = tile_map(config.tile_q, config.tile_kv(), true);
     if (settling_ != Settling::kNever)
       add_key_walker({"backward_settle_delta", "sm90/backward/settle_delta.cuh"}, settling_config,
                      counters + 3 + kMaxBiases);
-    if (problem_.seq_kv > 0 && (config.uses_ds != 0 || wanted.dv)) {
+    if (has_main) {
       if (config.cuts_items != 0) cut_items(configs);
-      tile_map_ = tile_map(config.tile_q, config.tile_kv(), true);
       if (configs.separate_dv) add_main(configs.dv, counters + 1);
       add_main(config, counters);
     }
@@ -49,17 +50,21 @@ class BackwardPass : Sm90Pass {
 
  private:
   // Those of the schedules, and behind them those of `progress_`.
-  int* take_counters(QueryPassParams& params, const BackwardConfig& config) {
+  int* take_counters(QueryPassParams& params, const BackwardConfig& config, int unit_heads) {
     const bool zeroes_sums = config.dq_zeroing != sm90::kNoZeroing;
-    const int units = params.schedule.units / problem_.group.value;
+    const int units = params.schedule.units / unit_heads;
     if (zeroes_sums) params.counter_count += 2 + 2LL * units + params.schedule.items;
+    const i64 first_turn = params.counter_count;
+    if (config.dq_in_turns != 0) params.counter_count += params.schedule.items;
     if (config.keeps_step != 0) params.counter_count += units;
     params.counters = plan_.workspace.take<int>(params.counter_count);
+    if (config.dq_in_turns != 0) dq_turns_ = params.counters + first_turn;
     if (config.keeps_step != 0) arrived_ = params.counters + params.counter_count - units;
     if (zeroes_sums) {
       progress_ = {.tickets = params.counters + kBackwardCounters,
-                   .unit_tiles = Divisor::of(problem_.group.value * tiles_.per_unit),
-                   .head_tiles = Divisor::of(tiles_.per_unit)};
+                   .unit_tiles = Divisor::of(unit_heads * tiles_.per_unit),
+                   .head_tiles = Divisor::of(tiles_.per_unit),
+                   .unit_heads = unit_heads};
       progress_.ending = progress_.tickets + 1;
       progress_.zeroed = progress_.ending + 1;
       progress_.summed = progress_.zeroed + units;
@@ -86,6 +91,7 @@ class BackwardPass : Sm90Pass {
     if (config.settles != 0 && tiles_.marks != nullptr && problem_.seq_kv <= 512)
       params.common.schedule.counter = nullptr;
     params.common.tile_map = tile_map(config.tile_q(), config.tile_kv, false);
+    if (config.settles == 0) order_items(params.common, {config.tile_q(), config.tile_kv}, config.warpgroups);
     map_inputs(params.common, variant, config.tile_q(), config.tile_kv);
     add_launch(kernel, config, variant, params, key_walker_items(config, params.common.schedule));
   }
@@ -136,16 +142,30 @@ class BackwardPass : Sm90Pass {
     // Q and dO, and the float32 sums of dQ.
     const i64 bytes = static_cast<i64>(problem_.seq_q) * (6 * problem_.dim + 2 * problem_.dim_v);
     const int keys = config.tile_kv() * (config.dq_route == sm90::kDqPaired ? 2 : 1);
-    const TiledAxis axis{problem_.kv_heads * parts_.parts.value, problem_.seq_kv, keys,
-                         bytes * problem_.group.value / parts_.parts.value};
-    if (skips_tiles(problem_, variant)) {
+    TiledAxis axis{problem_.kv_heads * parts_.parts.value, problem_.seq_kv, keys,
+                   bytes * problem_.group.value / parts_.parts.value};
+    if (config.dq_in_turns != 0) {
+      // An item trails the one before it by a few steps, so it should start that much later.
+      const TileQuery query = tile_query();
+      const int wait = query.tapers() ? 5 : 3;
+      const i64 steps = i64{problem_.group.value} *
+                        std::max(i64{query.seen} * problem_.seq_q / problem_.seq_kv / config.tile_q, i64{1});
+      axis.least_units = ceil_div<i64>(wait * device_.multiprocessors, steps);
+    }
+    if (skips_tiles(problem_, variant) || config.dq_in_turns != 0) {
       common.schedule = balanced_schedule(problem_, axis, device_, false);
       common.schedule.counter = counter;
+      // Under a window, a later tile of keys may be the longer, and would then come before its turn.
+      if (parts_.query_parts.value == 1 && (config.dq_in_turns == 0 || problem_.bounds.left >= kUnbounded)) {
+        order_items(common, {config.tile_q, keys, true, problem_.group.value / parts_.parts.value},
+                    config.warpgroups);
+      }
     } else {
       common.schedule = even_schedule(problem_, axis);
       if (config.keeps_step == 0 && counts_equal_items()) common.schedule.counter = counter;
     }
     params.arrived = arrived_;
+    params.dq_turns = dq_turns_;
     params.parts = parts_;
     params.progress = progress_;
     params.progress.item_tiles = ceil_div<i64>(i64{progress_.unit_tiles.value} << 16, common.schedule.tiles);
@@ -180,6 +200,7 @@ class BackwardPass : Sm90Pass {
 
   sm90::DqProgress progress_;
   int* arrived_ = nullptr;
+  int* dq_turns_ = nullptr;
   sm90::ItemParts parts_{};
   std::vector<int> summed_on_chip_;  // biases
   TileMap tile_map_;

@@ -29,36 +29,54 @@ class BackwardChoice {
     return value;
   }
 
+  bool has_short_items() const {
+    return query_.seq_q <= 1024 || ((query_.has_documents || query_.has_window()) && query_.seen <= 512);
+  }
+
   bool has_narrow_blocks() const {
     return query_.seq_kv > 128 && takes_one_consumer(query_, query_.blocks.keys);
   }
 
   // Two more products cost less than the float32 sums where a query sees few keys, and the softmax is cheap.
   bool makes_dq_apart() const {
-    const int keys =
-        query_.packed ? std::min(query_.seq_kv, 2 * (query_.seq_kv / query_.sequences)) : query_.seq_kv;
-    const int seen = query_.band < keys ? query_.band : query_.triangular ? keys / 2 : keys * 3 / 4;
+    const int seen = query_.seen + (query_.seen == query_.band && query_.has_window() ? 128 : 0);
+    // Under a diagonal, the items of a group's heads soon stop sharing the sums in L2.
+    const bool drifts = query_.group > 1 && query_.tapers() && !query_.has_window() && query_.dim > 64;
     // Where dV is made apart, heads of up to 192 then have registers for taller tiles.
     const bool leaves_room = most_queries(query_.dim + query_.dim_v) < 48 &&
                              most_queries(std::max(query_.dim, query_.dim_v)) >= 96;
-    const bool plain = !variant_.exact_scores && !variant_.dropout && !variant_.mapped;
-    const bool pays = plain && query_.dim >= 64 && (seen <= std::min(6 * query_.dim, 768) || leaves_room);
+    const bool plain =
+        !variant_.exact_scores && !variant_.dropout && (!variant_.mapped || query_.has_documents);
+    const bool joins_dv = most_queries(query_.dim + query_.dim_v) == 32;
+    const bool pays = joins_dv || (plain && query_.dim >= 64 &&
+                                   (seen <= (drifts ? 8 : 4) * std::min(query_.dim, 128) || leaves_room));
     // One consumer has no registers for a whole tile of dQ, and would add to the sums twice as often.
-    return query_.deterministic || overridden("separate_dq", int{pays || has_narrow_blocks()}) != 0;
+    return (query_.deterministic && !can_take_turns()) ||
+           overridden("separate_dq", int{pays || has_narrow_blocks()}) != 0;
+  }
+
+  // A tile of keys must know which others come before it, whatever the lengths on the GPU say. And it must
+  // not reach a group's next head sooner than they do, or it would wait for most of its time.
+  bool can_take_turns() const {
+    return !variant_.dropout && !variant_.mapped && !query_.packed && query_.band > 0 &&
+           (query_.group == 1 || !query_.tapers() || query_.band < query_.seq_kv / 4);
   }
 
   BackwardConfigs configs_with_dq(Wanted wanted) const {
     BackwardConfigs configs;
-    const bool dv_apart = overridden("separate_dv", int{most_queries(query_.dim + query_.dim_v) < 48}) != 0;
+    const bool dv_apart =
+        overridden("separate_dv", int{most_queries(query_.dim + query_.dim_v) < (wanted.dq ? 48 : 32)}) != 0;
     BackwardConfig& c = configs.main = tiles(dv_apart, wanted.dq);
     configs.separate_dv = dv_apart && wanted.dv && wanted.ds;
     c.uses_ds = int{wanted.ds};
     c.makes_dk = int{wanted.dk};
     c.makes_dv = int{wanted.dv && !configs.separate_dv};
     c.dq_route = wanted.dq ? dq_route(c.tile_kv()) : sm90::kNoDq;
+    c.dq_in_turns = int{query_.deterministic && c.sums_dq() && can_take_turns()};
     while (c.tile_q > 16 && !fits(c, variant_, device_)) c.tile_q -= 16;
     c.warpgroups.take_turns =
-        int{c.key_blocks == 1 && query_.seq_q > 1024 && c.makes_dv != 0 && (wanted.dq || c.dim > 64)};
+        int{c.key_blocks == 1 &&
+            (dv_apart ? c.dim > 192 : !has_short_items() && c.makes_dv != 0 && (wanted.dq || c.dim > 64))};
     c.early_stats = has_spare_registers(c) ? std::min(c.tile_q / 16, 4) : 0;
     if (!query_.deterministic && query_.seq_kv > 0) cut_items(configs);
 
@@ -67,9 +85,10 @@ class BackwardChoice {
       configs.dv.uses_ds = configs.dv.makes_dk = 0;
       configs.dv.makes_dv = 1;
       configs.dv.dq_route = sm90::kNoDq;
-      complete(configs.dv);
+      configs.dv.dq_in_turns = 0;
+      complete(configs.dv, configs);
     }
-    complete(c);
+    complete(c, configs);
     return configs;
   }
 
@@ -112,8 +131,8 @@ class BackwardChoice {
              (variant_.biases > 0 || !variant_.dropout) && dq_route(256) == sm90::kDqPaired,
          {2, 2}},
         // Halves the traffic of Q, dO and dQ, which is the limit with narrow heads.
-        {keys >= 1024 && columns <= 96 && !query_.triangular && !variant_.exact_scores &&
-             query_.units * keys >= 256LL * device_.multiprocessors,
+        {keys >= 1024 && columns <= 96 && !query_.triangular && !variant_.exact_scores && !variant_.ragged &&
+             19 * rounds(256) < 10 * rounds(128),
          {2, 2}},
         {true, {2, 1}}};
     return std::ranges::find(table, true, &std::pair<bool, Keys>::first)->second;
@@ -145,6 +164,7 @@ class BackwardChoice {
   }
 
   i64 items(int tile_kv) const { return query_.units / query_.group * ceil_div(query_.seq_kv, tile_kv); }
+  i64 rounds(int tile_kv) const { return ceil_div<i64>(items(tile_kv), device_.multiprocessors); }
 
   sm90::DqRoute dq_route(int tile_kv) const {
     // The first tile of keys must visit every query.
@@ -152,7 +172,6 @@ class BackwardChoice {
       return sm90::kDqSummed;
     if (query_.seq_kv <= tile_kv) return sm90::kDqDirect;
     // Pairs are half as many to spread over the GPU, and the passes that they save take a third of the time.
-    const auto rounds = [&](int keys) { return ceil_div<i64>(items(keys), device_.multiprocessors); };
     return overridden("paired", int{4 * rounds(2 * tile_kv) <= 3 * rounds(tile_kv)}) != 0 ? sm90::kDqPaired
                                                                                           : sm90::kDqSummed;
   }
@@ -163,18 +182,22 @@ class BackwardChoice {
     const int turns = c.dq_route == sm90::kDqPaired ? 2 : 1;
     const double share = static_cast<double>(items(turns * c.tile_kv())) /
                          (device_.multiprocessors * c.warpgroups.blocks_per_sm);
-    if (share > 4 || query_.packed) return;
-    const int queries =
-        query_.band < query_.seq_kv ? std::min(query_.seq_q, query_.band + c.tile_kv()) : query_.seq_q;
+    const int longest = query_.longest_q;
+    const int queries = query_.has_window() ? std::min(longest, query_.band + c.tile_kv()) : longest;
     const double steps = query_.group * queries / 64.0;
-    const bool tapers = query_.tapers() && queries == query_.seq_q;
+    const bool tapers = query_.tapers() && queries == longest;
     const auto time = [&](int parts) {
-      const double rounds = tapers ? std::max(0.55 * share * parts, 1.0) : std::ceil(share * parts);
+      const double mean = query_.has_documents ? 0.35 : 0.55;  // of the longest item
+      double rounds = tapers ? std::max(mean * share * parts, 1.0) : std::ceil(share * parts);
+      // Items of different lengths drift apart from head to head, and then no longer share L2.
+      const int heads = std::min(ceil_div(query_.group, parts), 12);
+      if (tapers && c.sums_dq() && query_.blocks.rows == 0)
+        rounds *= 0.98 + 0.02 * heads + 0.05 * std::max(heads - 4, 0);
       // Adding takes longer than storing, and the sums must be zeroed and rounded.
       return turns * (parts == 1 ? rounds * (steps + 3) : rounds * (steps / parts + 5) + 7 * share) +
-             (parts == 1 ? 0 : 6);
+             (parts == 1 ? 0 : 224 / std::sqrt(c.dim + c.dim_v));
     };
-    double least = 0.9 * time(1);
+    double least = 0.92 * time(1);
     const auto consider = [&](int head_parts, int query_parts) {
       if (time(head_parts * query_parts) >= least) return;
       least = time(head_parts * query_parts);
@@ -186,11 +209,13 @@ class BackwardChoice {
     for (int parts = 2; parts <= std::min(query_.group, 64); ++parts) {
       if (query_.group % parts == 0) consider(parts, 1);
     }
-    for (int parts = 2; parts <= 32 && queries == query_.seq_q; parts *= 2) consider(query_.group, parts);
+    for (int parts = 2; parts <= 32 && queries == query_.seq_q && !query_.packed && share <= 4;
+         parts += parts < 8 ? 1 : parts)
+      consider(query_.group, parts);
   }
 
   // Chooses how dQ is cut into blocks, and then the stages.
-  void complete(BackwardConfig& c) const {
+  void complete(BackwardConfig& c, const BackwardConfigs& parts) const {
     const bool ragged_blocks = c.tile_q % kGroupRows != 0 && (c.sums_dq() || c.tile_q < query_.seq_q);
     c.dq_transposed = int{c.dq_route != sm90::kNoDq && (ragged_blocks || (c.dim > 96 && c.dim % 128 != 0))};
     if (c.dq_blocks() == 1 && c.warpgroups.consumers == 2 && c.dq_transposed == 0 && c.dim % 128 == 0)
@@ -198,14 +223,14 @@ class BackwardChoice {
     if (c.dq_blocks() > c.warpgroups.consumers && c.dq_blocks() % c.warpgroups.consumers != 0)
       c.dq_column_blocks = 2;
     // The first and last rounds of items gain nothing.
-    const Range spare = sm90::spare_warps(variant_);
-    if (c.sums_dq() && !spare.empty() && c.cuts_items == 0 &&
-        items(c.tile_kv()) >= 5LL * device_.multiprocessors)
+    const Range spare = sm90::spare_warps(variant_, c.dq_in_turns);
+    if (c.sums_dq() && !spare.empty() && parts.query_parts == 1 && !(query_.packed && has_short_items()) &&
+        items(c.tile_kv()) * parts.head_parts >= 5LL * device_.multiprocessors)
       c.dq_zeroing = spare.end - spare.begin > 1 ? sm90::kZeroesAndFinishes : sm90::kZeroes;
     // A bias that is read once flushes L2, so the blocks of a head share Q, dO and dQ's sums only while in
     // step.
-    if (query_.bias_is_read_once && c.sums_dq() && c.cuts_items == 0 && !query_.triangular &&
-        !variant_.ragged && items(c.tile_kv()) >= 5LL * device_.multiprocessors)
+    if (query_.bias_is_read_once && c.sums_dq() && c.dq_in_turns == 0 && c.cuts_items == 0 &&
+        !query_.triangular && !variant_.ragged && items(c.tile_kv()) >= 5LL * device_.multiprocessors)
       c.keeps_step = 30;
     // Zeros made a round early spare wide heads a wait, unless a stream of dS would push them out of L2.
     c.zeroes_ahead = int{c.dq_zeroing != sm90::kNoZeroing && c.dim > 64 && variant_.streamed_gradient() < 0};
@@ -221,7 +246,7 @@ class BackwardChoice {
                         {{&c.dout_stages, 2},
                          {&c.ds_stages, std::max(c.ds_stages, 2)},
                          {&c.bias_stages, 2},
-                         {&c.kv_stages, query_.seq_q <= 1024 ? 2 : 1},
+                         {&c.kv_stages, has_short_items() ? 2 : 1},
                          {&c.q_stages, 3},
                          {&c.dout_stages, 3},
                          {&c.ds_stages, c.ds_replaces_bias != 0 ? 4 : 2}});

@@ -28,6 +28,7 @@ inline void apply_overrides(sm90::ForwardConfig& c, const DeviceFacts& device) {
                    {"v_stages", &c.v_stages},
                    {"bias_stages", &c.bias_stages},
                    {"speculates", &c.speculates},
+                   {"skips_first_tiles", &c.skips_first_tiles},
                    {"queries_in_registers", &c.queries_in_registers},
                    {"stages_out", &c.stages_out}});
 }

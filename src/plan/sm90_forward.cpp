@@ -27,10 +27,11 @@ i64 padded_rows(const Call& call, int heads) {
   return i64{round_up(call.problem.group.value, heads)} * round_up(likely_queries(call), kUsualRows / heads);
 }
 
-// A mask, a bias in shared memory and dropout's stream belong to one head.
+// A bias in shared memory and dropout's stream belong to one head, and so may a tile map.
 int heads_to_pack(const Call& call) {
   const Problem& problem = call.problem;
-  if (needs_tile_map(call) || problem.biases > 0 || problem.dropout.enabled) return 1;
+  if ((needs_tile_map(call) && !shares_tile_map(call)) || problem.biases > 0 || problem.dropout.enabled)
+    return 1;
   int best = 1;
   for (const int heads : {2, 4, 8}) {
     if (padded_rows(call, heads) <= padded_rows(call, best)) best = heads;
@@ -38,7 +39,13 @@ int heads_to_pack(const Call& call) {
   // Where lengths are known only to the GPU, finer tiles are safer. Else packing must pay for its small
   // boxes.
   const bool pays = 6 * padded_rows(call, best) <= 5 * padded_rows(call, 1);
-  return pays || (problem.cache.present && problem.packed()) ? best : 1;
+  if (pays || (problem.cache.present && problem.packed())) return best;
+  // The fewer queries a tile has, the less it computes beyond a diagonal or a document's end.
+  const bool has_edges = needs_tile_map(call) || problem.packed() || problem.bounds.left < kUnbounded ||
+                         problem.bounds.right < kUnbounded;
+  const int widest = std::max(problem.dim, problem.dim_v);
+  const int most = widest > 64 && widest <= 96 ? 4 : 8;  // those do best with three consumers
+  return has_edges && !problem.cache.present ? std::gcd(problem.group.value, most) : 1;
 }
 
 // The copy engine cannot widen float8, and is slow with boxes of fewer than 8 keys.
@@ -69,9 +76,9 @@ class ForwardPass : Sm90Pass {
                                .claims = claims};
     sm90::CommonParams& common = params.common;
     schedule(params, config, counter);
-    params.runs_beside = counter != nullptr;
-    if (params.runs_beside) common.schedule.counter = counter;
-    common.tile_map = tile_map(config.tile_q(), config.tile_kv, false);
+    common.schedule.runs_beside = counter != nullptr;
+    if (common.schedule.runs_beside) common.schedule.counter = counter;
+    common.tile_map = tile_map(config.tile_queries(), config.tile_kv, false);
 
     const int keys = config.page_rows != 0 ? config.page_rows : config.tile_kv;
     map_input(common, sm90::kQ, heads_ > 1 ? 16 : config.tile_q());
@@ -87,9 +94,10 @@ class ForwardPass : Sm90Pass {
     }
     if (config.stages_out != 0) map_input(common, sm90::kOut, 16);
     if (variant_.streams_bias()) map_input(common, sm90::kBias, config.tile_q(), config.tile_kv);
+    if (!variant_.cached && config.splits == 0 && config.keeps_bias == 0)
+      order_items(common, {config.tile_queries(), config.tile_kv}, config.warpgroups);
     add_launch({"forward", "sm90/forward/forward.cuh"}, config, variant_, params,
                key_walker_items(config, common.schedule));
-    plan_.launches.back().runs_beside_previous = params.runs_beside;
     add_split_merge(plan_, problem_, device_, params.splitting, params.packing, config.dim_v);
     writebacks_.add_to(plan_);
   }
@@ -125,7 +133,6 @@ class ForwardPass : Sm90Pass {
     query.paged = static_cast<bool>(problem_.cache.table);
     query.gathers = needs_gathering(problem_, device_);
     sm90::ForwardConfig config = forward_config(query, variant_, device_);
-    config.packed_heads = heads_;
     if (query.gathers) {
       config.gathers = config.page_rows = 1;
       config.loaders = 4;

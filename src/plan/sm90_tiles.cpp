@@ -62,6 +62,9 @@ int most_consumers(const TileQuery& query, const Variant& variant) {
 
 int widest_tile(const ForwardRow& row, const TileQuery& query, const Variant& variant) {
   if (variant.bias_words() == 2) return std::min(row.tile_kv, 64);
+  // Their V is narrower than the table's.
+  if (row.dim == 192 && query.dim_v <= 128 && !variant.cached && !variant.exact_scores && !variant.dropout)
+    return 128;
   if (variant.biases == 0 || row.consumers != 3) return row.tile_kv;
   // Three consumers hold a bias beside their scores only in smaller tiles.
   const bool only_64_divides = query.seq_kv <= 1024 && query.seq_kv % 64 == 0 && query.seq_kv % 96 != 0;
@@ -98,6 +101,21 @@ int tile_of_keys(const TileQuery& query, const Variant& variant, int most) {
   return fitted_tile(query.seq_kv, tile_for_blocks(most / step * step, query.blocks.keys), step);
 }
 
+// A tile takes as long as 8 keys more than it has. A narrower one wastes less at the edges of what queries
+// see.
+int tile_for_edges(const TileQuery& query, const Variant& variant, int wide) {
+  const auto time = [](int keys, int tile) { return static_cast<double>(keys) * (tile + 8) / tile; };
+  if (variant.cached || query.blocks.keys != 0 || query.seq_kv <= wide) return wide;
+  if (!query.triangular && !variant.ragged) {
+    const bool pays = time(round_up(query.seq_kv, 96), 96) < 0.95 * time(round_up(query.seq_kv, wide), wide);
+    return wide == 128 && query.seq_kv > 256 && pays ? 96 : wide;
+  }
+  const bool starts_anywhere = variant.mapped || (query.has_window() && query.packed_heads > 1);
+  const int edges = 1 + int{starts_anywhere};
+  const bool is_short = query.seen < edges * (query.dim <= 96 ? 96 : std::min(7 * query.dim / 2, 672));
+  return query.triangular && is_short ? std::min(wide, 64) : wide;
+}
+
 void narrow_to_fit(ForwardConfig& c, const Variant& variant, const DeviceFacts& device) {
   apply_overrides(c, device);
   while (c.tile_kv > 32 && !fits(c, variant, device)) c.tile_kv = (c.tile_kv - 1) / 32 * 32;
@@ -129,14 +147,18 @@ void keep_shared_bias(ForwardConfig& c, const TileQuery& query, const Variant& v
 ForwardConfig forward_config(const TileQuery& query, const Variant& variant, const DeviceFacts& device) {
   const ForwardRow row = quickest_row(kForwardTable, most_consumers(query, variant), query, device);
   ForwardConfig c{warpgroups_of(row.consumers), query.dim, query.dim_v};
+  c.packed_heads = query.packed_heads;
   const bool narrow_bias = variant.biases > 0 && row.consumers == 3;
-  c.tile_kv = tile_of_keys(query, variant, widest_tile(row, query, variant));
+  c.tile_kv = tile_of_keys(query, variant, tile_for_edges(query, variant, widest_tile(row, query, variant)));
   // ALiBi's maxima grow with every tile.
   c.speculates = int{query.seq_kv > c.tile_kv && !variant.alibi && !has_costly_score_hooks(query, variant) &&
                      row.dim <= 192 && !(variant.dropout && row.consumers < 3) &&
                      (held_biases(variant) == 0 || (narrow_bias && !variant.max_scores))};
   // Where consumers' items differ in length, or are short, a rotation only makes them wait.
-  const bool uneven = query.triangular && !narrow_bias && query.seq_kv <= 2048 && row.consumers > 2;
+  const bool uneven = query.triangular && !narrow_bias && row.consumers > 2 &&
+                      (query.band <= 2048 || (variant.mapped && query.has_documents)) &&
+                      c.tile_queries() > kGroupRows;
+  c.skips_first_tiles = int{query.has_window() && !variant.mapped && c.tile_queries() > c.tile_kv};
   c.warpgroups.take_turns = int{!uneven && query.seq_kv > c.tile_kv};
   if (query.gathers) {
     const int step = step_of_keys(variant);
@@ -146,6 +168,12 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   }
   narrow_to_fit(c, variant, device);
   keep_shared_bias(c, query, variant, device);
+  // With one tile of keys, wide heads gain more from room for the output than from second buffers.
+  if (query.seq_kv <= c.tile_kv && query.dim > 192 && variant.biases == 0 && !variant.cached) {
+    ForwardConfig single = c;
+    single.k_stages = single.v_stages = single.stages_out = 1;
+    if (fits(single, variant, device)) c = single;
+  }
   const auto bias_stages = [&c](int stages) { return c.keeps_bias != 0 ? c.bias_stages : stages; };
   spend_shared_memory(c, variant, device,
                       {{&c.bias_stages, bias_stages(2)},
@@ -177,6 +205,7 @@ ForwardConfig dq_config(const TileQuery& query, const Variant& variant, const De
       5 + 2 * int{variant.options.any()} + 2 * int{query.has_score_function} + int{variant.streams_bias()};
   c.tile_kv = tile_of_keys(query, variant, std::clamp(4 * budget / each / 32 * 32, 32, 64));
   c.holds_dout = c.v_stages = 1;
+  c.warpgroups.take_turns = int{query.dim <= 192};
   narrow_to_fit(c, variant, device);
   spend_shared_memory(c, variant, device,
                       {{&c.k_stages, 3},

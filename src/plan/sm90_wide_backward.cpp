@@ -1,6 +1,7 @@
 // The Hopper backward pass for head sizes past 256. kernels/sm90/wide/params.hpp explains strips.
 #include <utility>
 
+#include "plan/families.hpp"
 #include "plan/sm90.hpp"
 #include "sm90/wide/params.hpp"
 
@@ -9,6 +10,42 @@ namespace {
 
 using sm90::kStripTile;
 using sm90::StripParams;
+
+// Each packed sequence that a strip touches has at least one of its slots.
+int query_span(const Problem& problem, int query_slots, int key_slots) {
+  return problem.packed() ? std::min(query_slots, problem.seq_q / kStripTile + key_slots) : query_slots;
+}
+
+// Heads that the usual kernels take too get about what those need for dQ's sums.
+i64 room_for_strip(const Problem& problem, const DeviceFacts& device) {
+  const i64 sum_bytes = 4 * matrices_of(problem) * problem.heads * problem.seq_q * problem.dim;
+  int megabytes = is_wide(problem) ? 128 : static_cast<int>(std::min<i64>(sum_bytes * 9 / 8 >> 20, 1024));
+  device.overrides.apply("backward.", {{"strip_megabytes", &megabytes}});
+  return i64{megabytes} << 20;
+}
+
+struct StripSize {
+  int units, slots;  // heads of K and V, and tiles of their keys
+};
+
+// A strip is as long as its room allows, since dQ's sums cost less the longer it is; but one of too few slots
+// would leave multiprocessors without a slice of dK or dV.
+StripSize strip_size(const Problem& problem, const DeviceFacts& device) {
+  const Schedule keys =
+      even_schedule(problem, {problem.kv_heads, std::max(problem.seq_kv, 1), kStripTile, 0});
+  const int query_slots = tiles_along(problem, problem.seq_q, kStripTile);
+  int slots = ceil_div(device.multiprocessors, 4);  // a slot has four slices at head size 512
+  device.overrides.apply("backward.", {{"strip_slots", &slots}});
+  const i64 tiles = room_for_strip(problem, device) / (2 * sm90::kStripTileBytes) / problem.group.value;
+  const auto evenly = [](int total, i64 most) {
+    return ceil_div(total, ceil_div(total, static_cast<int>(std::clamp<i64>(most, 1, total))));
+  };
+  while (slots < keys.tiles &&
+         static_cast<i64>(slots + 1) * query_span(problem, query_slots, slots + 1) <= tiles)
+    ++slots;
+  slots = evenly(keys.tiles, slots);
+  return {evenly(keys.units, tiles / slots / query_span(problem, query_slots, slots)), slots};
+}
 
 class StripPass : Sm90Pass {
  public:
@@ -61,8 +98,8 @@ class StripPass : Sm90Pass {
         even_schedule(problem_, {problem_.kv_heads, std::max(problem_.seq_kv, 1), kStripTile, 0});
     sm90::Strip& strip = params.strip;
     strip.query_slots = even_schedule(problem_, {problem_.heads, problem_.seq_q, kStripTile, 0}).tiles;
-    const auto [units, slots] = strip_size(keys, strip.query_slots);
-    strip.query_span = query_span(strip.query_slots, slots);
+    const auto [units, slots] = strip_size(problem_, device_);
+    strip.query_span = query_span(problem_, strip.query_slots, slots);
 
     const i64 rows = static_cast<i64>(units) * problem_.group.value * strip.query_span;
     const i64 bytes = rows * slots * sm90::kStripTileBytes;
@@ -81,29 +118,6 @@ class StripPass : Sm90Pass {
         if (has_products) add_products(params);
       }
     }
-  }
-
-  // Each packed sequence that a strip touches has at least one of its slots.
-  int query_span(int query_slots, int key_slots) const {
-    return problem_.packed() ? std::min(query_slots, problem_.seq_q / kStripTile + key_slots) : query_slots;
-  }
-
-  // Key heads and slots of keys. A strip is as long as its room allows, since dQ's sums cost less the longer
-  // it is; but one of too few slots would leave multiprocessors without a slice of dK or dV.
-  std::pair<int, int> strip_size(const Schedule& keys, int query_slots) const {
-    int megabytes = 128;
-    int least_slots = ceil_div(device_.multiprocessors, 4);  // a slot has four slices at head size 512
-    device_.overrides.apply("backward.", {{"strip_megabytes", &megabytes}, {"strip_slots", &least_slots}});
-    const i64 tiles =
-        (static_cast<i64>(megabytes) << 20) / (2 * sm90::kStripTileBytes) / problem_.group.value;
-    const auto evenly = [](int total, i64 most) {
-      return ceil_div(total, ceil_div(total, static_cast<int>(std::clamp<i64>(most, 1, total))));
-    };
-    int slots = least_slots;
-    while (slots < keys.tiles && static_cast<i64>(slots + 1) * query_span(query_slots, slots + 1) <= tiles)
-      ++slots;
-    slots = evenly(keys.tiles, slots);
-    return {evenly(keys.units, tiles / slots / query_span(query_slots, slots)), slots};
   }
 
   void add_scores(StripParams& params, bool balances) {
@@ -141,6 +155,25 @@ class StripPass : Sm90Pass {
 };
 
 }  // namespace
+
+// The usual kernels then make the scores twice. But a strip must have enough keys to keep the GPU busy with
+// their gradients, and more where a diagonal makes those unequal.
+bool suits_strips(const Call& call, const DeviceFacts& device) {
+  const Problem& problem = call.problem;
+  const bool is_causal = problem.bounds.right < kUnbounded;
+  const bool has_scores = problem.batch > 0 && problem.heads > 0 && problem.seq_q > 0 && problem.seq_kv > 0;
+  const bool is_dense = !problem.ragged() && !needs_tile_map(call) && problem.bounds.left >= kUnbounded;
+  int suits = int{has_scores && is_dense && problem.biases == 0 &&
+                  problem.dim + problem.dim_v >= 384 + int{is_causal}};
+  if (suits != 0) {
+    const auto [units, slots] = strip_size(problem, device);
+    const i64 rows = i64{problem.group.value} * ceil_div(problem.seq_q, kStripTile);
+    suits = int{units * slots >= device.multiprocessors / (is_causal ? 1 : 4) &&
+                rows * units * slots * 2 * sm90::kStripTileBytes <= room_for_strip(problem, device)};
+  }
+  device.overrides.apply("backward.", {{"in_strips", &suits}});
+  return suits != 0;
+}
 
 void plan_sm90_wide_backward(Plan& plan, const Call& call, const DeviceFacts& device) {
   StripPass(plan, call, device).add_launches();

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <climits>
+#include <utility>
 
 #include "expr/functions.hpp"
 #include "expr/program.hpp"
 #include "foveal/errors.hpp"
 #include "masks/params.hpp"
+#include "plan/mask_blocks.hpp"
 #include "plan/source.hpp"
 #include "plan/variant.hpp"
 
@@ -54,7 +56,7 @@ class MapPlanner {
     one_row_ = !problem.packed() && (uses_ & (rows_are_keys ? expr::kUsesJ : expr::kUsesI)) == 0;
   }
 
-  TileMap add_to(Plan& plan) {
+  TileMap add_to(Plan& plan, MapChores& chores) {
     const i64 words = lay_out();
     View& view = params_.map.words;
     // Boundaries live on the device and may change unseen, so a packed call's map is never kept.
@@ -71,8 +73,8 @@ class MapPlanner {
     if (words == 0) return params_.map;
 
     // Intervals say little about a large part of a table that the query and the key both index.
-    const bool evaluate = function_ && (store != nullptr || function_->looks_up_by_score());
-    if (function_) classify(plan);
+    const bool evaluate = function_ && (store != nullptr || function_->looks_up(expr::Varies::kByScore));
+    if (function_) classify(plan, chores);
     if (call_.problem.mask || evaluate) refine(plan, evaluate);
     if (call_.problem.selection.present) select(plan, function_ || call_.problem.mask);
     return params_.map;
@@ -121,13 +123,16 @@ class MapPlanner {
     return all_rows * params_.spread;
   }
 
-  void classify(Plan& plan) {
+  void classify(Plan& plan, MapChores& chores) {
+    params_.runs_beside = chores.runs_beside;
+    params_.counter = std::exchange(chores.unzeroed_counter, nullptr);
     const Grid grid{blocks_for(kRowsPerBlock, ceil_div(steps_, 32), kClassifyThreads), kClassifyThreads,
                     expr::summary_bytes(*function_)};
     set_source(add_launch(plan, "classify " + function_->key, grid, params_), [function = function_] {
       return EntryPoint{"classify_tiles", "masks/classify.cuh", "TileMapParams", "classify_tiles<MaskTiles>",
                         expr::print_mask_tiles(*function)};
     });
+    plan.launches.back().runs_beside_previous = chores.runs_beside;
   }
 
   void refine(Plan& plan, bool evaluate) {
@@ -181,9 +186,25 @@ bool needs_tile_map(const Call& call) {
          (call.functions != nullptr && call.functions->has_mask());
 }
 
+bool shares_tile_map(const Call& call) {
+  const Problem& problem = call.problem;
+  if (problem.mask || problem.selection.present || problem.cache.present || MaskBlocks::of(call).rows != 0)
+    return false;
+  return (mask_uses(problem, call.functions->mask().get()) & expr::kUsesH) == 0;
+}
+
+bool compares_labels(const Call& call) {
+  if (call.functions == nullptr || !call.functions->has_mask() || MaskBlocks::of(call).rows != 0)
+    return false;
+  const Program& mask = *call.functions->mask();
+  return mask.looks_up(expr::Varies::kByQuery) && mask.looks_up(expr::Varies::kByKey);
+}
+
 TileMap add_tile_map(Plan& plan, const Call& call, const DeviceFacts& device, int tile_q, int tile_kv,
-                     bool rows_are_keys) {
-  return MapPlanner(call, device, tile_q, tile_kv, rows_are_keys).add_to(plan);
+                     bool rows_are_keys, MapChores* chores) {
+  MapChores none;
+  return MapPlanner(call, device, tile_q, tile_kv, rows_are_keys)
+      .add_to(plan, chores != nullptr ? *chores : none);
 }
 
 }  // namespace foveal::plan

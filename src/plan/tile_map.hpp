@@ -6,8 +6,18 @@
 
 namespace foveal::plan {
 
+// How the kernel that classifies a function's tiles fits among a pass's others.
+struct MapChores {
+  bool runs_beside = false;         // its inputs were ready before the last launch started
+  int* unzeroed_counter = nullptr;  // null once a kernel zeroes it
+};
+
 // Whether the call has a mask tensor, a mask function or a selection.
 bool needs_tile_map(const Call& call);
+// Of a call that does: whether one map, of any height, serves all heads.
+bool shares_tile_map(const Call& call);
+// Whether its mask function looks something up for the query and for the key, as one for documents does.
+bool compares_labels(const Call& call);
 
 // Appends at most three launches; none if a foveal.Mask has kept the map. The kernel that reads the map may
 // overlap them, if it waits before it reads.
@@ -15,6 +25,6 @@ bool needs_tile_map(const Call& call);
 // that crosses a sequence's end is judged by the part inside. Bits of tiles, and rows, that lie wholly
 // outside a sequence may hold anything. In a packed call a row's number is its slot at the row's tile size.
 TileMap add_tile_map(Plan& plan, const Call& call, const DeviceFacts& device, int tile_q, int tile_kv,
-                     bool rows_are_keys);
+                     bool rows_are_keys, MapChores* chores = nullptr);
 
 }  // namespace foveal::plan

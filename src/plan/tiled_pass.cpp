@@ -100,9 +100,21 @@ TileQuery TiledPass::tile_query() const {
       std::max(problem_.batch, 1),
       problem_.group.value,
       MaskBlocks::of(call_)};
+  // Documents mostly differ much in length, and most tokens are in the longer ones.
+  const bool labelled = compares_labels(call_);
+  query.has_documents = labelled || (query.packed && query.sequences > 1);
+  const auto likely = [&](int total, int means, int share) {
+    const i64 sequence = query.packed ? std::min<i64>(total, i64{means} * total / query.sequences) : total;
+    return static_cast<int>(labelled ? sequence / share : sequence);
+  };
+  query.longest_q = likely(query.seq_q, 4, 2);
+  query.longest_kv = likely(query.seq_kv, 4, 2);
+  const int keys = likely(query.seq_kv, 2, 3);
+  query.seen =
+      std::min(query.band, keys - (query.triangular ? std::min(keys, likely(query.seq_q, 2, 3)) / 2 : 0));
   // A packed call's lengths are totals, which also decide whether a window can hide anything.
   if (call_.deterministic && problem_.packed() && call_.pass() == Pass::kForward) {
-    query.seq_q = query.seq_kv = query.band = 1 << 16;
+    query.seq_q = query.seq_kv = query.band = query.seen = 1 << 16;
     query.triangular = true;
   }
   return query;
@@ -215,6 +227,7 @@ void TiledPass::add_query_pass(const char* pass, const char* header, const std::
                         .sinks = variant_.sinks,
                         .dropout = variant_.dropout,
                         .exact_sums = variant_.exact_sums};
+  chores_.runs_beside = true;  // this launch lets the next start only when those before it have ended
   // Its loads are all that a block has in flight, so registers go to as many blocks as can hold them.
   const int rounds =
       prepare_rounds(params.tiles.size.value, padded(problem_.dim_v) * size_of(variant.element) / 16);

@@ -58,7 +58,8 @@ class TiledPass {
   TiledAxis query_axis(int tile_q) const;
   // Empty unless the variant is mapped.
   TileMap tile_map(int tile_q, int tile_kv, bool rows_are_keys) {
-    return variant_.mapped ? add_tile_map(plan_, call_, device_, tile_q, tile_kv, rows_are_keys) : TileMap{};
+    return variant_.mapped ? add_tile_map(plan_, call_, device_, tile_q, tile_kv, rows_are_keys, &chores_)
+                           : TileMap{};
   }
 
   // The forward pass's results.
@@ -104,6 +105,7 @@ class TiledPass {
   std::optional<RelativeBias> relative_bias_;
   Variant variant_;
   Writebacks writebacks_;
+  MapChores chores_;
   void* captured_sums_ = nullptr;
   QueryTiles tiles_{};                    // once `query_pass_params` has made them
   Settling settling_ = Settling::kNever;  // a family that can settle delta sets it before the query passes

@@ -22,12 +22,17 @@ struct TileQuery {
   int sequences;
   int group;  // query heads for each key head
   MaskBlocks blocks;
+  // Only the GPU knows how long documents are, packed or in a mask. So what follows is then a guess.
+  bool has_documents = false;
+  int longest_q = 0, longest_kv = 0;  // of the sequences or documents
+  int seen = 0;                       // the keys of an average query
   bool bias_is_read_once = false;
   int bias_members = 1;  // neighbouring sequences or heads that have the same streamed bias
   int packed_heads = 1;  // then seq_q counts rows, and units groups of heads
   bool paged = false;    // its many small copies take longer to arrive
   bool gathers = false;  // the producer copies keys itself, which takes registers and deeper rings
 
+  bool has_window() const { return band < seq_kv; }
   // Whether items differ much in length. Queries that follow a long history all see about as many keys.
   bool tapers() const { return triangular && i64{2} * seq_q > i64{seq_kv} * packed_heads; }
 };

@@ -113,9 +113,12 @@ Schedule streaming_schedule(const Problem& problem, const TiledAxis& axis) {
 Schedule balanced_schedule(const Problem& problem, const TiledAxis& axis, const DeviceFacts& device,
                            bool last_tile_is_longest) {
   // Each half of L2 keeps its own copy of what all blocks read.
-  const i64 fitting = std::max<i64>(device.l2_bytes / 3 / std::max<i64>(axis.unit_bytes, 1), 1);
+  const i64 fitting =
+      std::max<i64>(device.l2_bytes / 3 / std::max<i64>(axis.unit_bytes, 1), axis.least_units);
   const i64 units = matrices_of(problem) * axis.heads;
-  Schedule schedule = in_sections(problem, axis, ceil_div(units, ceil_div(units, fitting)));
+  // So few items run at the same time in any order.
+  const bool few = units * tiles_along(problem, axis.length, axis.tile) <= 2 * device.multiprocessors;
+  Schedule schedule = in_sections(problem, axis, few ? units : ceil_div(units, ceil_div(units, fitting)));
   schedule.last_tile_first = last_tile_is_longest;
   return sharing_bias(schedule, problem);
 }

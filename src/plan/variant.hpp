@@ -29,11 +29,12 @@ inline int tiles_along(const Problem& problem, int length, int tile) {
 
 // The queries or the keys, of which each tile makes one work item for each head.
 struct TiledAxis {
-  int heads;       // that have items of their own
-  int length;      // of the axis that is cut into tiles
-  int tile;        // and the size of a cut
-  i64 unit_bytes;  // what the items of one head all read
-  int count = 0;   // of tiles, if fewer than usual can have work
+  int heads;            // that have items of their own
+  int length;           // of the axis that is cut into tiles
+  int tile;             // and the size of a cut
+  i64 unit_bytes;       // what the items of one head all read
+  int count = 0;        // of tiles, if fewer than usual can have work
+  i64 least_units = 1;  // in a section of a balanced schedule
 };
 
 // Items of one head follow each other.

@@ -54,8 +54,8 @@ class BackwardConsumer : BackwardBlock<C, V> {
     dout.wait_full();
     if constexpr (V.ragged) {
       const Range valid{0, ptx::uniform(works.read().sequence.q_len)};
-      this->q_tiles[q.stage()].zero_outside(valid, walk_.tile * kTileQ, consumer_);
-      this->dout_tiles[dout.stage()].zero_outside(valid, walk_.tile * kTileQ, consumer_);
+      this->q_tiles[q.stage()].zero_outside(valid, walk_.tile * kTileQ, consumer_,
+                                            this->dout_tiles[dout.stage()]);
     }
     const int tile = walk_.tile;
     step_block<0>();
@@ -83,6 +83,10 @@ class BackwardConsumer : BackwardBlock<C, V> {
     }
     turns_.pass();
 
+    if (Functions::kMask && walk_.needs_custom_mask()) {
+      u32 sample = hooks(key + 16 * warp_).sample_mask();
+      ptx::pin(sample);
+    }
     await<C.uses_ds>(weights_);
     recompute_weights(key + 16 * warp_);
     if constexpr (C.uses_ds != 0) await<0>(gradient_);
@@ -147,10 +151,13 @@ class BackwardConsumer : BackwardBlock<C, V> {
       for (int round = 0; round < C.dq_rounds(); ++round) await<Later>(blocks[round].values);
       ds_reader_.release();
       then();
+      if constexpr (C.dq_in_turns != 0) this->dq_turns.wait_full();
       emit(blocks);
+      if constexpr (C.dq_in_turns != 0) this->dq_turns.release();
       ptx::wgmma_wait<0>();
     } else {
       if (due) ds_reader_.advance();
+      if (due && C.dq_in_turns != 0) this->dq_turns.advance();
       if constexpr (InTurn) turns_.wait();
       start();
       then();
@@ -241,9 +248,10 @@ class BackwardConsumer : BackwardBlock<C, V> {
     if constexpr (V.ragged) {
       const Range keys = work.sequence.keys;
       const Range valid = uniform({keys.begin - work.first_key, keys.end - work.first_key});
-      this->k_tiles[kv.stage()].zero_outside(valid, 0, consumer_);
       if constexpr (C.uses_ds != 0) {
-        this->v_tiles[kv.stage()].zero_outside(valid, 0, consumer_);
+        this->k_tiles[kv.stage()].zero_outside(valid, 0, consumer_, this->v_tiles[kv.stage()]);
+      } else {
+        this->k_tiles[kv.stage()].zero_outside(valid, 0, consumer_);
       }
     }
     if (V.masks_keys() && ptx::any(work.walk.done() || work.walk.needs_custom_mask())) {
@@ -310,7 +318,7 @@ class BackwardConsumer : BackwardBlock<C, V> {
   int dq_block_;
   bool sending_ = false;
 
-  Walk<V.mapped> walk_;
+  typename Block::QueryWalk walk_;
   Range clear_queries_;  // queries that see all of this consumer's keys
   int late_tile_;        // whose dQ is due; -1 if none
 

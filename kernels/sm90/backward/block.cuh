@@ -5,9 +5,7 @@
 #pragma once
 
 #include "formula/gradient.cuh"
-
-#include "sm90/backward/dq_sums.cuh"
-#include "sm90/scaffold.cuh"
+#include "sm90/backward/dq_turns.cuh"
 
 namespace foveal::sm90 {
 
@@ -21,10 +19,12 @@ struct BackwardBlock : BlockFrame<BackwardParams> {
   static constexpr int kStatBytes = stat_planes(V) * kTileQ * 4;
   static constexpr int kDropoutWarps = V.dropout ? 2 : 0;
   static constexpr int kZeroingWarps = C.dq_zeroing != kNoZeroing ? 1 : 0;
+  using QueryWalk = Choose<C.dq_in_turns != 0, FallingWalk, Walk<V.mapped>>;
+  static_assert(C.dq_in_turns == 0 || !(V.mapped || V.dropout));
 
   // The query tiles of one head that see a tile of keys. The heads of a group follow each other.
   struct alignas(16) Work {
-    Walk<V.mapped> walk;
+    QueryWalk walk;
     int first_key;
     int batch, head;
     int index;  // in the schedule
@@ -46,16 +46,18 @@ struct BackwardBlock : BlockFrame<BackwardParams> {
   Pipeline<C.dout_stages> dout{base + kLayout.control, 3};
   Pipeline<C.ds_replaces_bias != 0 ? C.ds_stages : C.bias_stages> bias{base + kLayout.control, 4};
   Pipeline<C.ds_stages> ds{base + kLayout.control, 5};
+  DqTurns dq_turns{base + kLayout.control, 6};
 
   FOVEAL_INLINE void initialise() const {
     constexpr int kWarps = 4 * C.warpgroups.consumers;
     constexpr int kDqWarps = C.dq_route == kNoDq ? 0 : lesser(4 * C.dq_blocks(), kWarps);
-    works.initialise(1, kWarps + kDropoutWarps + int{kStoresDs} + kZeroingWarps);
+    works.initialise(1, kWarps + kDropoutWarps + int{kStoresDs} + kZeroingWarps + 2 * C.dq_in_turns);
     kv.initialise(1 + kZeroingWarps, kWarps);
     q.initialise(1 + kDropoutWarps, kWarps);
     dout.initialise(1, kWarps);
     bias.initialise(1, kWarps);
     if constexpr (kSharesDs) ds.initialise(kWarps, kDqWarps + int{kStoresDs});
+    if constexpr (C.dq_in_turns != 0) dq_turns.initialise(2, kDqWarps);
   }
 
   FOVEAL_INLINE u32 stats() const { return base + kLayout.stats + q.stage() * kStatBytes; }
@@ -65,13 +67,15 @@ struct BackwardBlock : BlockFrame<BackwardParams> {
   }
 
   FOVEAL_INLINE void produce(int warp) {
-    constexpr Range kSpare = spare_warps(V);
+    constexpr Range kSpare = spare_warps(V, C.dq_in_turns);
     if (warp == 0) {
       load_all();
     } else if (warp < kSpare.begin) {
       if constexpr (kStoresDs) store_ds();
     } else if (warp >= kSpare.end) {
       if constexpr (V.dropout) draw_keep_bits();
+      if constexpr (C.dq_in_turns != 0)
+        warp == 2 ? await_turns<C>(params, works, dq_turns) : pass_turns<C>(params, works, dq_turns);
     } else if (warp == kSpare.begin) {
       if constexpr (C.dq_zeroing != kNoZeroing) zero_sums();
     } else if constexpr (C.dq_zeroing == kZeroesAndFinishes) {
@@ -82,7 +86,7 @@ struct BackwardBlock : BlockFrame<BackwardParams> {
  private:
   FOVEAL_INLINE void load_all() {
     const Schedule& schedule = common.schedule;
-    take_items(works, schedule, schedule.items, [&](int index) FOVEAL_LAMBDA {
+    take_items<C.dq_in_turns != 0>(works, schedule, schedule.items, [&](int index) FOVEAL_LAMBDA {
       WorkItem item{};
       if (!schedule.find<V.ragged, true>(index, problem, kTileKv, item)) return;
       if constexpr (C.keeps_step != 0) keep_step(params.arrived + schedule.unit_of(index));
@@ -93,9 +97,7 @@ struct BackwardBlock : BlockFrame<BackwardParams> {
 
   // Not for ever: the others may not be running yet.
   FOVEAL_INLINE void keep_step(int* arrived) const {
-    int count = 0;
-    if (lane_index() == 0) count = ptx::atomic_add(arrived, 1) + 1;
-    count = ptx::uniform(count);
+    int count = take_ticket(arrived) + 1;
     FOVEAL_NO_UNROLL
     for (int poll = 0; poll < C.keeps_step && count < common.schedule.tiles; ++poll) {
       ptx::pause();
@@ -123,10 +125,10 @@ struct BackwardBlock : BlockFrame<BackwardParams> {
       kv_head = cut.parts.quotient(item.head);
       heads = {first_head, first_head + cut.heads};
       queries = {greater(queries.begin, first_query), lesser(queries.end, first_query + cut.queries)};
-      if (queries.empty()) return;
+      if (C.dq_zeroing == kNoZeroing && queries.empty()) return;
     }
     for (int head = heads.begin; head < heads.end; ++head) {
-      auto walk = Walk<V.mapped>::over(queries, kTileQ, common.tile_map.row(batch, head, item.slot));
+      auto walk = QueryWalk::over(queries, kTileQ, common.tile_map.row(batch, head, item.slot));
       const i64 first_tile =
           params.tiles.first(problem, V.ragged && problem.packed(), sequence, item.batch, head, kTileQ);
       const Words2 stream = V.dropout ? stream_of(problem, item.batch, head) : Words2{};

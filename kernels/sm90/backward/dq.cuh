@@ -1,4 +1,4 @@
-// dQ with no atomics, for deterministic calls. It walks the keys as the forward kernel does, and costs two
+// dQ with no atomics. It walks the keys as the forward kernel does, and costs two
 // more products than adding dQ up from the backward kernel.
 //
 // Each consumer warpgroup owns 64 queries and their dQ. In its turn it starts S = Q·K and dP = dO·V for one
@@ -47,7 +47,7 @@ class DqConsumer : GradientWalker<C, V, Functions> {
     if constexpr (!First) start_sum();
     turns_.pass();
 
-    this->draw_keep_bits();
+    this->prepare_hooks();
     await<First ? 1 : 2>(scores_);
     this->recompute_weights();
     pin(scores_);

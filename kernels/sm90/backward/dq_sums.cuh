@@ -9,6 +9,7 @@
 #pragma once
 
 #include "sm90/backward/dq_block.cuh"
+#include "sm90/scaffold.cuh"
 #include "work/query_pass.cuh"
 
 namespace foveal::sm90 {
@@ -33,7 +34,7 @@ FOVEAL_INLINE WorkItem query_item(const BackwardParams& params, int tile) {
   const int within = progress.unit_tiles.remainder(tile);
   WorkItem item = params.common.schedule.item_of(progress.unit_tiles.quotient(tile),
                                                  progress.head_tiles.remainder(within));
-  item.head = item.head * params.common.problem.group.value + progress.head_tiles.quotient(within);
+  item.head = item.head * progress.unit_heads + progress.head_tiles.quotient(within);
   return item;
 }
 
@@ -52,8 +53,8 @@ class SumZeroer {
 
   // By a section, whose units all start together, and perhaps as far as the block's next item.
   FOVEAL_INLINE void run_ahead_of(int index) {
-    const i64 items =
-        i64{index} + C.zeroes_ahead * ptx::block_count() + params_.common.schedule.section_items.value;
+    const Schedule& schedule = params_.common.schedule;
+    const i64 items = i64{index} + C.zeroes_ahead * ptx::block_count() + schedule.section_items.value;
     const i64 ahead = items * params_.progress.item_tiles;
     zero_until(static_cast<int>(lesser<i64>(ahead >> 16, tiles())));
   }
@@ -74,9 +75,7 @@ class SumZeroer {
   }
 
   FOVEAL_INLINE void zero_next() {
-    int tile = 0;
-    if (lane_index() == 0) tile = ptx::atomic_add(params_.progress.tickets, 1);
-    tile = ptx::uniform(tile);
+    const int tile = take_ticket(params_.progress.tickets);
     taken_ = tile + 1;
     if (tile >= tiles()) return;
     const WorkItem item = query_item(params_, tile);
@@ -119,7 +118,7 @@ FOVEAL_INLINE void finish_summed_tiles(const BackwardParams& params, int warp, i
     // No item has waited for the zeros of a unit that has no keys.
     if (V.ragged && ptx::any(ptx::load_acquire(progress.zeroed + unit) < progress.unit_tiles.value)) continue;
     WorkItem item = query_item(params, next);
-    if (V.ragged && problem.packed()) item.unpack<false>(problem, C.tile_q);
+    if (V.ragged && problem.packed()) item.unpack(problem, false, C.tile_q);
     const QueryTile<C.tile_q, V> tile(problem, params.tiles, item);
     if (ptx::any(tile.rows <= 0)) continue;
     const auto dq = Dq::Rows::of(tile, params.gradients.q, params.common.factors.scale);

@@ -26,8 +26,7 @@ class GradientWalker : public KeyWalker<C, V, Functions, GradientWalkerParams> {
     q.wait_full();
     if constexpr (V.ragged) {
       const Range valid{0, ptx::uniform(work.sequence.q_len - work.first_query)};
-      this->q_tiles[q.stage()].zero_outside(valid, 0, consumer_);
-      this->dout_tiles[q.stage()].zero_outside(valid, 0, consumer_);
+      this->q_tiles[q.stage()].zero_outside(valid, 0, consumer_, this->dout_tiles[q.stage()]);
     }
   }
 
@@ -36,8 +35,7 @@ class GradientWalker : public KeyWalker<C, V, Functions, GradientWalkerParams> {
     v.wait_full();
     if constexpr (V.ragged) {
       const Range valid = this->valid_keys(this->walk_.tile);
-      this->k_tiles[k.stage()].zero_outside(valid, 0, consumer_);
-      this->v_tiles[v.stage()].zero_outside(valid, 0, consumer_);
+      this->k_tiles[k.stage()].zero_outside(valid, 0, consumer_, this->v_tiles[v.stage()]);
     }
     if (V.masks_keys() && this->walk_.needs_custom_mask()) {
       this->zero_masked_keys(this->k_tiles[k.stage()], this->walk_.tile);

@@ -54,7 +54,6 @@ struct Block {
   static constexpr bool kAudits = V.ragged && (C.job == kForward || C.job == kMaxima || C.job == kRowTotals);
   static constexpr bool kWalksValues = !C.inspects();
   static constexpr int kControl = C.control();
-  static FOVEAL_INLINE bool runs_beside() { return false; }
 
   const Params& params;
   const Common& common = params.common;

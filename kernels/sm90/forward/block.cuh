@@ -51,11 +51,6 @@ struct ForwardBlock : BlockFrame<Params> {
     bias.initialise(1, kReaders);
   }
 
-  FOVEAL_INLINE bool runs_beside() const {
-    if constexpr (V.cached) return params.runs_beside;
-    return false;
-  }
-
   FOVEAL_INLINE bool has_work() const {
     if constexpr (C.settles != 0) return any_tile_needs_settling<C.warpgroups.threads()>(params.tiles);
     return true;
@@ -96,6 +91,8 @@ struct ForwardBlock : BlockFrame<Params> {
       const int tiles = long_tiles < 0 ? schedule.tiles : lesser(long_tiles, schedule.tiles);
       if (C.splits != 0 && long_tiles >= 0) close_slots(tiles);
       take_prompts(tiles, take);
+    } else if (takes_marked_items()) {
+      if constexpr (C.settles != 0) take_marked_items(take);
     } else {
       take_items(works, schedule, schedule.items, take);
     }
@@ -118,12 +115,41 @@ struct ForwardBlock : BlockFrame<Params> {
     const int live = tiles * schedule.section_units.value;  // of a section's items
     const int items = schedule.section_items.quotient(schedule.items) * live;
     const auto after = [&](int index) FOVEAL_LAMBDA {
-      return next_item(schedule, index) - (runs_beside() ? ptx::block_count() : 0);
+      return next_item(schedule, index) - (common.schedule.runs_beside ? ptx::block_count() : 0);
     };
-    for (int index = runs_beside() && items > 0 ? after(0) : ptx::block_index(); index < items;
+    for (int index = common.schedule.runs_beside && items > 0 ? after(0) : ptx::block_index(); index < items;
          index = after(index))
       take(ptx::uniform(index / live * schedule.section_items.value + index % live));
     works.publish({});
+  }
+
+  // To ask the counter for an item, and find that it needs no settling, takes as long as a few tiles.
+  FOVEAL_INLINE bool takes_marked_items() const {
+    if constexpr (C.settles != 0) return few_tiles_need_settling(params.tiles);
+    return false;
+  }
+
+  // Blocks take items in turn, and each lane looks at one.
+  template <class Take>
+  FOVEAL_INLINE void take_marked_items(Take take) {
+    const int blocks = ptx::block_count();
+    for (int first = ptx::block_index(); first < common.schedule.items; first += 32 * blocks) {
+      const int index = first + lane_index() * blocks;
+      WorkItem item{};
+      bool marked = index < common.schedule.items &&
+                    common.schedule.template find<V.ragged>(index, problem, kQueries, item);
+      if (marked) {
+        const Work work = Work::of(problem, item, kQueries);
+        marked = work.live && rows_of(work).are_marked(kTileQ);
+      }
+      for (u32 lanes = ptx::ballot(marked); lanes != 0; lanes &= lanes - 1)
+        take(first + ptx::lowest_bit(lanes) * blocks);
+    }
+    works.publish({});
+  }
+
+  FOVEAL_INLINE WarpRows<V> rows_of(const Work& work) const {
+    return {problem, params.tiles, work.sequence, work.batch, work.head, work.first_query};
   }
 
   FOVEAL_INLINE LongSequences long_sequences() const {
@@ -148,9 +174,7 @@ struct ForwardBlock : BlockFrame<Params> {
     Work work = Work::of(problem, item, kQueries);
     if (!work.live) return;
     if constexpr (C.settles != 0) {
-      if (!WarpRows<V>{problem, params.tiles, work.sequence, item.batch, item.head, work.first_query}
-               .need_settling(kTileQ))
-        return;
+      if (!rows_of(work).need_settling(kTileQ)) return;
     }
     if constexpr (C.packed_heads > 1) {
       const int first = params.packing.parts.quotient(item.head) * problem.group.value;

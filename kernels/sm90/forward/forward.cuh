@@ -112,7 +112,7 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
   FOVEAL_INLINE bool weigh(const Outlook& outlook) {
     constexpr bool kMaySpeculate = C.speculates != 0 && !First;
 
-    this->draw_keep_bits();
+    this->prepare_hooks();
     await<First ? 0 : 1>(scores_);
     if constexpr (!kMaySpeculate) k.release();
 

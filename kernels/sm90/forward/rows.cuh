@@ -14,7 +14,7 @@ struct Rows {
   static constexpr u32 kHeads = C.packed_heads;
   static_assert(4 * C.warpgroups.consumers % kHeads == 0);
   // These have one row for each tile, or one stream.
-  static_assert(kHeads == 1 || !(V.mapped || V.streams_bias() || V.stages_bias() || V.dropout));
+  static_assert(kHeads == 1 || !(V.streams_bias() || V.stages_bias() || V.dropout));
 
   static FOVEAL_INLINE int query(const QueryWork<V>& work, u32 warp) {
     return work.first_query + static_cast<int>(16 * (warp / kHeads));

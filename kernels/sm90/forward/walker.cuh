@@ -41,19 +41,27 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
         q.wait_full();
         q.release();
       }
+    } else if constexpr (C.skips_first_tiles != 0) {
+      const int own_begin = ptx::uniform(lesser(sequence.keys_of_any(queries).begin / kTileKv, own_end_ - 1));
+      skip_tiles(lesser(own_begin, walk_.end - 1));
     }
     return !walk_.done();
   }
 
   FOVEAL_INLINE bool has_tile() const { return walk_.tile < lesser(walk_.end, own_end_); }
 
-  // Lets the tiles pass that only other consumers see.
   FOVEAL_INLINE void leave_item() {
+    skip_tiles(walk_.end);
+    works.release();
+  }
+
+  // Lets the tiles pass that only other consumers see.
+  FOVEAL_INLINE void skip_tiles(int end) {
     const auto skip = [](auto& pipeline) FOVEAL_LAMBDA {
       pipeline.wait_full();
       pipeline.release();
     };
-    for (; !walk_.done(); walk_.next()) {
+    for (; walk_.tile < end; walk_.next()) {
       skip(k);
       turns_.wait();
       turns_.pass();
@@ -61,7 +69,6 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
       if constexpr (V.stages_bias()) skip(this->key_bias);
       skip(v);
     }
-    works.release();
   }
 
   // The warp's first.
@@ -99,7 +106,12 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
     tile.zero_hidden(key_mask<V>(common.problem, work.batch, work.head), number * kTileKv, consumer_);
   }
 
-  FOVEAL_INLINE void draw_keep_bits() {
+  // What can be done for the scores while their product runs.
+  FOVEAL_INLINE void prepare_hooks() {
+    if (Functions::kMask && walk_.needs_custom_mask()) {
+      u32 sample = hooks().sample_mask();
+      ptx::pin(sample);
+    }
     if constexpr (V.dropout) {
       const Work work = works.read();
 
@@ -111,7 +123,7 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
         keep_.template draw<false>(work.stream, common.threshold, common.problem.offsets, query(work),
                                    first_key());
       }
-      pin(keep_);  // drawn while the product runs
+      pin(keep_);
     }
   }
 
