@@ -47,6 +47,7 @@ class Findings(NamedTuple):
 EXCEPTIONS = {
     ("forward", Findings(4, 8)): "bert-padded gemma2",
     ("forward", Findings(16, 16)): "t5-decoder prefix-lm-tensor fp8-chunk",
+    ("forward_float8", Findings(28, 32)): "fp8-causal-4k fp8-causal-16k fp8-flux fp8-video-32k",
     ("backward", Findings(4, 8)): "dropout-4k",
     ("backward", Findings(16, 16)): """
         d64-full-1k d64-full-4k d64-full-16k d64-causal-1k d64-causal-4k d64-causal-16k d32-1k d96-causal-4k

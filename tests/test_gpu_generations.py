@@ -79,6 +79,12 @@ def latent(dtype):
     foveal.attention_with_cache(q, k, k[..., :512], CPU.ints([90]))
 
 
+def eight_bits(dtype):
+    x = torch.empty(1, 8192, 4, 128, dtype=dtype)
+    foveal.attention(x, x, x, causal=True, quantize=True)
+    foveal.attention(*3 * [x.to(torch.float8_e4m3fn)])
+
+
 def selections(dtype):
     """Single keys of a latent cache, and blocks."""
     for heads, dim, keys in ((64, 576, 1), (2, 64, 64)):
@@ -113,6 +119,7 @@ TARGETS = {
         ),
         functions: torch.float32,
         selections: torch.bfloat16,
+        eight_bits: torch.bfloat16,
     },
     (12, 90): {selections: torch.bfloat16},
     (13, 75): {serving: torch.float16},

@@ -139,7 +139,7 @@ bool pays(const Call& call, const DeviceFacts& device) {
   const Problem& problem = call.problem;
   // Packing a 16-bit row of Q, K or V takes as long as the products save on that many scores. Float8 would
   // else be widened, which takes longer.
-  int row_cost = call.is_float8() ? 0 : 1000;
+  int row_cost = call.is_float8() ? 0 : 1400;
   device.overrides.apply("eight_bit.", {{"row_cost", &row_cost}});
   if (row_cost < 0) return true;
   const int sequences = problem.packed() ? problem.batch : 1;
