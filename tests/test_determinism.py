@@ -144,7 +144,9 @@ def test_the_batch_chooses_no_kernel_of_a_deterministic_output(capability):
             )
         call = partial(foveal.attention, q, k, k, deterministic=True, **arguments)
         return {
-            text for name, text in _cache.sources(call, _cache.facts_for(capability)) if "copy" not in name
+            text
+            for name, text in _cache.sources(call, _cache.facts_for(capability))
+            if "copy" not in name and "order_items" not in name
         }
 
     for sizes in [(1, 700, 128), (9, 301, 64), (130, 130, 96), (300, 520, 64), (300, 520, 320)]:

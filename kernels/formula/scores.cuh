@@ -112,15 +112,6 @@ class ScoreHooks {
     }
   }
 
-  // The mask function at one column for each lane. That brings all that it reads for the fragment into L1 in
-  // one trip, where `mask_custom` has registers for only a few loads at a time.
-  FOVEAL_INLINE u32 sample_mask() const {
-    if constexpr (!Functions::kMask || Functions::kBoxAxes > 0) return 0;
-    Offsets p = position(0);
-    (Transposed ? p.query : p.key) += lane_index() * Columns / 32 - lane_column();
-    return Functions::mask(arguments_, p.batch, p.head, p.query, p.key) ? 1 : 0;
-  }
-
   // Makes Q·K or dO·V what it would be if the keys that a KeyMask hides were zeros.
   FOVEAL_INLINE void clear_masked_keys(Scores& s) const {
     if constexpr (V.masks_keys()) {

@@ -141,7 +141,7 @@ Schedule Sm90Pass::persistent_schedule(const TiledAxis& axis, const sm90::Warpgr
   // for each item, the GPU itself hands the next one to whichever multiprocessor is free.
   int rounds = 2;
   device_.overrides.apply("forward.", {{"rounds_without_counter", &rounds}});
-  has_block_per_item_ = uneven && call_.pass() == Pass::kForward && counter == nullptr && !variant_.cached &&
+  has_block_per_item_ = uneven && call_.pass() == Pass::kForward && counter == nullptr && !variant_.ragged &&
                         !variant_.mapped && balanced.items <= rounds * resident;
   if (has_block_per_item_) return balanced;
   if (counter == nullptr) counter = chores_.unzeroed_counter = plan_.workspace.take<int>(1);
@@ -168,7 +168,7 @@ void Sm90Pass::order_items(sm90::CommonParams& common, const ItemShape& shape,
   if (orders == 0) return;
 
   // The backward kernel shares more in L2, and so does better with fewer items out of their sections.
-  const int spread = blocks * (shape.of_keys ? 3 : 5) / 4;
+  const int spread = blocks * (!shape.of_keys ? 5 : problem_.dim > 128 ? 4 : 3) / 4;
   const int count = std::min(schedule.items - blocks, kOrderThreads);
   schedule.runs_beside = true;
   int* const order = plan_.workspace.take<int>(count);

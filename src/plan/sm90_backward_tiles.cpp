@@ -74,9 +74,9 @@ class BackwardChoice {
     c.dq_route = wanted.dq ? dq_route(c.tile_kv()) : sm90::kNoDq;
     c.dq_in_turns = int{query_.deterministic && c.sums_dq() && can_take_turns()};
     while (c.tile_q > 16 && !fits(c, variant_, device_)) c.tile_q -= 16;
+    const bool is_long = !has_short_items() || (c.dim <= 48 && query_.seen >= 1024);
     c.warpgroups.take_turns =
-        int{c.key_blocks == 1 &&
-            (dv_apart ? c.dim > 192 : !has_short_items() && c.makes_dv != 0 && (wanted.dq || c.dim > 64))};
+        int{c.key_blocks == 1 && is_long && c.makes_dv != 0 && (wanted.dq || c.dim > 64)};
     c.early_stats = has_spare_registers(c) ? std::min(c.tile_q / 16, 4) : 0;
     if (!query_.deterministic && query_.seq_kv > 0) cut_items(configs);
 
@@ -86,6 +86,7 @@ class BackwardChoice {
       configs.dv.makes_dv = 1;
       configs.dv.dq_route = sm90::kNoDq;
       configs.dv.dq_in_turns = 0;
+      configs.dv.warpgroups.take_turns = int{c.dim > 192};
       complete(configs.dv, configs);
     }
     complete(c, configs);
@@ -129,10 +130,6 @@ class BackwardChoice {
         {keys > 256 && keys <= 384 && columns <= 64 && most_queries(0) == 192 && roomy, {3, 2}},
         {keys > 384 && keys <= 512 && roomy && !query_.triangular &&
              (variant_.biases > 0 || !variant_.dropout) && dq_route(256) == sm90::kDqPaired,
-         {2, 2}},
-        // Halves the traffic of Q, dO and dQ, which is the limit with narrow heads.
-        {keys >= 1024 && columns <= 96 && !query_.triangular && !variant_.exact_scores && !variant_.ragged &&
-             19 * rounds(256) < 10 * rounds(128),
          {2, 2}},
         {true, {2, 1}}};
     return std::ranges::find(table, true, &std::pair<bool, Keys>::first)->second;

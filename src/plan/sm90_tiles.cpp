@@ -83,8 +83,10 @@ ForwardRow quickest_row(std::span<const ForwardRow> table, int most, const TileQ
     const int rows = row.consumers * kGroupRows;
     const auto tiles = static_cast<double>(query.units * ceil_div(query.seq_q, rows));
     const double share = tiles / device.multiprocessors;
-    // Items of all lengths even out, but the longest is twice the mean.
-    const double rounds = query.tapers() && query.seq_q > rows ? std::max(share, 2.0) : std::ceil(share);
+    // Items of all lengths even out, but the longest is twice the mean. One that a long document ends in
+    // also evaluates the mask on every tile.
+    const double longest = query.has_documents && !query.packed ? 5 : 2;
+    const double rounds = query.tapers() && query.seq_q > rows ? std::max(share, longest) : std::ceil(share);
     const double time = rounds * rows / row.speed * overreach(rows, query.blocks.rows);
     if (best && time >= least) continue;
     best = &row;

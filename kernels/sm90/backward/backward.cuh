@@ -83,10 +83,6 @@ class BackwardConsumer : BackwardBlock<C, V> {
     }
     turns_.pass();
 
-    if (Functions::kMask && walk_.needs_custom_mask()) {
-      u32 sample = hooks(key + 16 * warp_).sample_mask();
-      ptx::pin(sample);
-    }
     await<C.uses_ds>(weights_);
     recompute_weights(key + 16 * warp_);
     if constexpr (C.uses_ds != 0) await<0>(gradient_);

@@ -47,7 +47,7 @@ class DqConsumer : GradientWalker<C, V, Functions> {
     if constexpr (!First) start_sum();
     turns_.pass();
 
-    this->prepare_hooks();
+    this->draw_keep_bits();
     await<First ? 1 : 2>(scores_);
     this->recompute_weights();
     pin(scores_);

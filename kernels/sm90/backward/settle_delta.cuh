@@ -46,7 +46,7 @@ class SettlingConsumer : GradientWalker<C, V, Functions> {
     }
     turns_.pass();
 
-    this->prepare_hooks();
+    this->draw_keep_bits();
     // The warp is held until the last product has started, so little is lost by waiting for both. The sums
     // then fill the gaps between the exponentials.
     await<0>(scores_, gradient_);

@@ -112,7 +112,7 @@ class ForwardConsumer : KeyWalker<C, V, Functions, ForwardParams> {
   FOVEAL_INLINE bool weigh(const Outlook& outlook) {
     constexpr bool kMaySpeculate = C.speculates != 0 && !First;
 
-    this->prepare_hooks();
+    this->draw_keep_bits();
     await<First ? 0 : 1>(scores_);
     if constexpr (!kMaySpeculate) k.release();
 

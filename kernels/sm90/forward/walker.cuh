@@ -106,12 +106,7 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
     tile.zero_hidden(key_mask<V>(common.problem, work.batch, work.head), number * kTileKv, consumer_);
   }
 
-  // What can be done for the scores while their product runs.
-  FOVEAL_INLINE void prepare_hooks() {
-    if (Functions::kMask && walk_.needs_custom_mask()) {
-      u32 sample = hooks().sample_mask();
-      ptx::pin(sample);
-    }
+  FOVEAL_INLINE void draw_keep_bits() {
     if constexpr (V.dropout) {
       const Work work = works.read();
 
@@ -123,7 +118,7 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
         keep_.template draw<false>(work.stream, common.threshold, common.problem.offsets, query(work),
                                    first_key());
       }
-      pin(keep_);
+      pin(keep_);  // drawn while the product runs
     }
   }
 
