@@ -57,14 +57,12 @@ EXCEPTIONS = {
         derive-d64-causal-16k derive-d128-full-4k derive-d128-full-16k derive-d128-causal-4k
         derive-d128-causal-16k blocks-128 video-window image-window
     """,
-    ("backward", Findings(20, 16)): "alibi",
-    ("backward", Findings(24, 16)): "d256-full-4k d256-full-16k d256-causal-4k d256-causal-16k",
+    ("backward", Findings(24, 16)): "alibi",
+    ("backward", Findings(36, 24)): "d256-full-16k d256-causal-4k d256-causal-16k",
     ("backward", Findings(28, 32)): "d40-16k d72-4k",
     ("backward", Findings(32, 24)): "vit-197-d80 vit-197-d88 vit-197-d128 padded-d96",
     ("backward", Findings(36, 32)): "t5-encoder",
-    ("backward", Findings(56, 48)): "d256-full-1k d256-causal-1k",
     ("backward", Findings(60, 40)): "latency-256 short-256",
-    ("backward_dq", Findings(108, 96)): "d256-full-1k d256-causal-1k",
     ("backward_float32", Findings(16, 8)): "f32-4k-causal",
 }
 # The mma.sync kernels take all 255 registers, and their backward pass a few more.

@@ -53,7 +53,7 @@ FOVEAL_INLINE void run_block(const Params& params) {
     ptx::shrink_registers<T.producer_registers>();
     block.produce(warp);
     // The next kernel waits for this one alone. The other blocks make room for those that have yet to start.
-    if (params.common.schedule.runs_beside && ptx::block_index() + 1 == ptx::block_count())
+    if (V.cached && params.common.schedule.runs_beside && ptx::block_index() + 1 == ptx::block_count())
       ptx::wait_for_previous_kernel();
     return;
   }
@@ -88,12 +88,12 @@ FOVEAL_INLINE int next_item(const Schedule& schedule, int index) {
 template <bool AllCounted = false, class Work, class Take>
 FOVEAL_INLINE void take_items(WorkQueue<Work>& works, const Schedule& schedule, int items, Take take) {
   const auto after = [&](int place) FOVEAL_LAMBDA {
-    if (schedule.order != nullptr) ptx::wait_for_previous_kernel();
+    ptx::wait_for_previous_kernel();  // which may have run beside this one so far, and made the order
     return AllCounted ? take_ticket(schedule.counter) : next_item(schedule, place);
   };
   for (int place = AllCounted ? after(0) : ptx::block_index(); place < items; place = after(place)) {
     const int behind = place - schedule.first_ordered;
-    take(behind < 0 ? place : ptx::uniform(ptx::load(schedule.order + behind)));
+    take(ptx::uniform(behind < 0 ? place : ptx::load(schedule.order + behind)));
   }
   works.publish({});
 }

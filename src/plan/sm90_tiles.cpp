@@ -107,7 +107,7 @@ int tile_of_keys(const TileQuery& query, const Variant& variant, int most) {
 // see.
 int tile_for_edges(const TileQuery& query, const Variant& variant, int wide) {
   const auto time = [](int keys, int tile) { return static_cast<double>(keys) * (tile + 8) / tile; };
-  if (variant.cached || query.blocks.keys != 0 || query.seq_kv <= wide) return wide;
+  if (variant.cached || query.blocks.keys != 0 || query.seq_kv <= wide || query.dim > 192) return wide;
   if (!query.triangular && !variant.ragged) {
     const bool pays = time(round_up(query.seq_kv, 96), 96) < 0.95 * time(round_up(query.seq_kv, wide), wide);
     return wide == 128 && query.seq_kv > 256 && pays ? 96 : wide;
