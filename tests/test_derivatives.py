@@ -91,6 +91,16 @@ def test_the_usual_heads(backend, dim):
     check(pulled_gradients, tensors, lambda: {"causal": True})
 
 
+@pytest.mark.smoke
+def test_more_items_than_blocks(backend):
+    """Blocks then take their items from a counter, which must start at zero."""
+    backend.only_on("cuda", "emulator")
+    tensors = backend.qkv(60 if backend.name == "cuda" else 2, 260, heads=4, dtype=torch.bfloat16)
+    for _ in range(3 if backend.name == "cuda" else 1):  # the workspace then holds an old count
+        check(first_and_tangents, tensors, lambda: {"causal": True}, ("out", "lse"))
+        check(pulled_gradients, tensors, lambda: {"causal": True})
+
+
 def test_selected_keys(backend):
     tensors = backend.qkv(1, 135, 150, 2, 1, dtype=torch.bfloat16)
     mask = foveal.masks.selected(torch.randint(-1, 10, (1, 2, 17, 4)).to(backend.device), (8, 16))

@@ -113,6 +113,11 @@ struct Plan {
   int tile_q = 0, tile_kv = 0;
   std::vector<std::string> notes;
   std::optional<double> tiles_skipped;  // as in a Report
+
+  // For memory that a launch zeroes.
+  void spare_clearing(const void* data) {
+    std::erase_if(clears, [data](const Clear& clear) { return clear.data == data; });
+  }
 };
 
 // A pure function. Addresses matter only modulo 64, and enter parameters only as pointers, for a Relocation

@@ -144,7 +144,10 @@ Schedule Sm90Pass::persistent_schedule(const TiledAxis& axis, const sm90::Warpgr
   has_block_per_item_ = uneven && call_.pass() == Pass::kForward && counter == nullptr && !variant_.ragged &&
                         !variant_.mapped && balanced.items <= rounds * resident;
   if (has_block_per_item_) return balanced;
-  if (counter == nullptr) counter = chores_.unzeroed_counter = plan_.workspace.take<int>(1);
+  if (counter == nullptr) {
+    counter = chores_.counter = plan_.workspace.take<int>(1);
+    plan_.clears.push_back({counter, sizeof(int)});
+  }
   balanced.counter = counter;
   return balanced;
 }
@@ -174,7 +177,7 @@ void Sm90Pass::order_items(sm90::CommonParams& common, const ItemShape& shape,
   int* const order = plan_.workspace.take<int>(count);
   schedule.first_ordered = schedule.items - count;
   schedule.order = order;
-  chores_.unzeroed_counter = nullptr;
+  plan_.spare_clearing(schedule.counter);
   const std::string function = std::string("order_items<Lengths::") +
                                (variant_.ragged ? "kRagged" : "kFixed") +
                                (variant_.mapped ? ", true>" : ", false>");

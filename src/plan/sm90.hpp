@@ -58,8 +58,6 @@ class Sm90Pass : protected TiledPass {
   void add_launch(Kernel kernel, const Config& config, const Variant& variant, const Params& params,
                   int items) {
     static_assert(offsetof(Params, common) == 0);
-    if (chores_.unzeroed_counter != nullptr)
-      plan_.clears.push_back({std::exchange(chores_.unzeroed_counter, nullptr), sizeof(int)});
     const sm90::Warpgroups& warpgroups = config.warpgroups;
     const int most = has_block_per_item_ ? items : device_.multiprocessors * warpgroups.blocks_per_sm;
     const Grid grid{std::min(items, most), warpgroups.threads(), shared_bytes(config, variant)};

@@ -125,7 +125,8 @@ class MapPlanner {
 
   void classify(Plan& plan, MapChores& chores) {
     params_.runs_beside = chores.runs_beside;
-    params_.counter = std::exchange(chores.unzeroed_counter, nullptr);
+    params_.counter = std::exchange(chores.counter, nullptr);
+    plan.spare_clearing(params_.counter);
     const Grid grid{blocks_for(kRowsPerBlock, ceil_div(steps_, 32), kClassifyThreads), kClassifyThreads,
                     expr::summary_bytes(*function_)};
     set_source(add_launch(plan, "classify " + function_->key, grid, params_), [function = function_] {

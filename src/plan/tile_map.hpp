@@ -8,8 +8,8 @@ namespace foveal::plan {
 
 // How the kernel that classifies a function's tiles fits among a pass's others.
 struct MapChores {
-  bool runs_beside = false;         // its inputs were ready before the last launch started
-  int* unzeroed_counter = nullptr;  // null once a kernel zeroes it
+  bool runs_beside = false;  // its inputs were ready before the last launch started
+  int* counter = nullptr;    // of the next kernel's schedule, which it zeroes
 };
 
 // Whether the call has a mask tensor, a mask function or a selection.
