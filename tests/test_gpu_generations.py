@@ -35,7 +35,8 @@ json.dump(["{{0.major}}.{{0.minor}}".format(core.runtime.compiler()), logs], sys
 
 
 def plain(dtype):
-    run(*CPU.qkv(8, 2048, heads=4, dim=128, dtype=dtype), causal=True)
+    for length in (2048, 768):  # dQ is summed, or made apart
+        run(*CPU.qkv(8, length, heads=4, dim=128, dtype=dtype), causal=True)
 
 
 def options(dtype):
@@ -121,7 +122,7 @@ TARGETS = {
         selections: torch.bfloat16,
         eight_bits: torch.bfloat16,
     },
-    (12, 90): {selections: torch.bfloat16},
+    (12, 90): dict.fromkeys((selections, latent, eight_bits, biased), torch.bfloat16),
     (13, 75): {serving: torch.float16},
     (13, 80): {},
     (13, 89): {},

@@ -148,8 +148,8 @@ class WarpgroupWorker : public Worker<C, V, Functions, Halves<C>> {
       this->rescale(carry);
       sm90::pin(out_, weights);
       sm90::start_product(out_, weights, values(early_.stage(), 0), true);
-      ptx::fence_async_shared();
       sm90::await<0>(out_, weights);
+      ptx::fence_async_shared();  // beside the product, it crashes the ptxas of 12.8 and 12.9
       early_.release();
       late_.advance();
     }
