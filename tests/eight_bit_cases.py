@@ -18,7 +18,7 @@ SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")  # from Debian's poc
 @contextlib.contextmanager
 def forced():
     """Calls take the 8-bit products even if they are too small to gain by them."""
-    foveal._core.runtime.override_tiles({"eight_bit.row_cost": -1, "selection.gathers": 0})
+    foveal._core.runtime.override_tiles({"eight_bit.row_cost": -1})
     try:
         yield
     finally:

@@ -61,7 +61,7 @@ EXCEPTIONS = {
     ("backward", Findings(36, 24)): "d256-full-16k d256-causal-4k d256-causal-16k",
     ("backward", Findings(28, 32)): "d40-16k d72-4k",
     ("backward", Findings(32, 24)): "vit-197-d80 vit-197-d88 vit-197-d128 padded-d96",
-    ("backward", Findings(36, 32)): "t5-encoder",
+    ("backward", Findings(40, 32)): "t5-encoder",
     ("backward", Findings(60, 40)): "latency-256 short-256",
     ("backward_float32", Findings(16, 8)): "f32-4k-causal",
 }

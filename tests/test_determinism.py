@@ -67,7 +67,7 @@ def test_every_gradient_repeats(backend, dtype, dim, options):
 )
 def test_tiles_of_keys_add_to_dq_in_turns(backend, dim, kv_heads, options):
     backend.only_on("cuda", "emulator")
-    batch, seq = (40, 3000) if backend.name == "cuda" else (1, 700)
+    batch, seq = (40, 3000) if backend.name == "cuda" else (1, 1100 if options == "causal" else 700)
     q, k, v = backend.qkv(batch, seq, heads=2, kv_heads=kv_heads, dim=dim)
     arguments = {
         "plain": {},

@@ -19,7 +19,7 @@ def hopper(backend, monkeypatch):
     if backend.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
-    foveal._core.runtime.override_tiles({"eight_bit.row_cost": -1})
+    foveal._core.runtime.override_tiles({"eight_bit.row_cost": -1, "selection.gathers": 0})
     yield backend
     foveal._core.runtime.override_tiles({})
 

@@ -56,10 +56,11 @@ class BackwardChoice {
   }
 
   // A tile of keys must know which others come before it, whatever the lengths on the GPU say. And it must
-  // not reach a group's next head sooner than they do, or it would wait for most of its time.
+  // not reach a group's next head sooner than they do, or it would wait for most of its time. So it would
+  // under a short diagonal.
   bool can_take_turns() const {
     return !variant_.dropout && !variant_.mapped && !query_.packed && query_.band > 0 &&
-           (query_.group == 1 || !query_.tapers() || query_.band < query_.seq_kv / 4);
+           ((query_.group == 1 && query_.seen > 512) || !query_.tapers() || query_.band < query_.seq_kv / 4);
   }
 
   BackwardConfigs configs_with_dq(Wanted wanted) const {
@@ -183,6 +184,8 @@ class BackwardChoice {
     const int queries = query_.has_window() ? std::min(longest, query_.band + c.tile_kv()) : longest;
     const double steps = query_.group * queries / 64.0;
     const bool tapers = query_.tapers() && queries == longest;
+    // What the added launches take. Where the longest item is a guess, the gain must be larger.
+    const double fixed = query_.has_documents ? 224 / std::sqrt(c.dim + c.dim_v) : 6;
     const auto time = [&](int parts) {
       const double mean = query_.has_documents ? 0.35 : 0.55;  // of the longest item
       double rounds = tapers ? std::max(mean * share * parts, 1.0) : std::ceil(share * parts);
@@ -192,7 +195,7 @@ class BackwardChoice {
         rounds *= 0.98 + 0.02 * heads + 0.05 * std::max(heads - 4, 0);
       // Adding takes longer than storing, and the sums must be zeroed and rounded.
       return turns * (parts == 1 ? rounds * (steps + 3) : rounds * (steps / parts + 5) + 7 * share) +
-             (parts == 1 ? 0 : 224 / std::sqrt(c.dim + c.dim_v));
+             (parts == 1 ? 0 : fixed);
     };
     double least = 0.92 * time(1);
     const auto consider = [&](int head_parts, int query_parts) {
