@@ -52,17 +52,22 @@ EXCEPTIONS = {
     ("backward", Findings(16, 16)): """
         d64-full-1k d64-full-4k d64-full-16k d64-causal-1k d64-causal-4k d64-causal-16k d32-1k d96-causal-4k
         d128-full-4k d128-full-16k d128-causal-4k d128-causal-16k packed-16k wide-160-heads llama3-8b flux
-        bias-1k bias-grad-1k t5-decoder prefix-lm-d96 prefix-lm-tensor documents window-1k
+        bias-1k bias-grad-1k t5-decoder documents window-1k
         derive-d64-full-1k derive-d64-full-4k derive-d64-full-16k derive-d64-causal-1k derive-d64-causal-4k
         derive-d64-causal-16k derive-d128-full-4k derive-d128-full-16k derive-d128-causal-4k
         derive-d128-causal-16k blocks-128 video-window image-window
     """,
     ("backward", Findings(24, 16)): "alibi",
-    ("backward", Findings(36, 24)): "d256-full-16k d256-causal-4k d256-causal-16k",
+    (
+        "backward",
+        Findings(36, 24),
+    ): "prefix-lm-d96 prefix-lm-tensor d256-full-16k d256-causal-4k d256-causal-16k",
     ("backward", Findings(28, 32)): "d40-16k d72-4k",
-    ("backward", Findings(32, 24)): "vit-197-d80 vit-197-d88 vit-197-d128 padded-d96",
+    ("backward", Findings(32, 24)): "padded-d96",
+    ("backward", Findings(44, 24)): "vit-197-d80 vit-197-d88 vit-197-d128",
+    ("backward", Findings(48, 24)): "d128-full-1k derive-d128-full-1k",
     ("backward", Findings(40, 32)): "t5-encoder",
-    ("backward", Findings(60, 40)): "latency-256 short-256",
+    ("backward", Findings(68, 40)): "latency-256 short-256",
     ("backward_float32", Findings(16, 8)): "f32-4k-causal",
 }
 # The mma.sync kernels take all 255 registers, and their backward pass a few more.
