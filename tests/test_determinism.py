@@ -72,7 +72,7 @@ def test_tiles_of_keys_add_to_dq_in_turns(backend, dim, kv_heads, options):
     arguments = {
         "plain": {},
         "causal": {"causal": True},
-        "window": {"window": (300, 140)},
+        "window": {"window": (seq // 10, 7 * seq // 150)},
         "lengths": {"kv_starts": backend.ints([130] * batch), "q_lens": backend.ints([seq - 99] * batch)},
     }[options] | {"deterministic": True}
     with overridden({"backward.separate_dq": 0}):
