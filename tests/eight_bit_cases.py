@@ -9,20 +9,16 @@ import torch
 from torch.nn import functional
 
 import foveal
+from support import overridden
 
 FLOAT8 = torch.float8_e4m3fn
 DIM = 128
 SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")  # from Debian's pocketsphinx-testdata
 
 
-@contextlib.contextmanager
 def forced():
     """Calls take the 8-bit products even if they are too small to gain by them."""
-    foveal._core.runtime.override_tiles({"eight_bit.row_cost": -1})
-    try:
-        yield
-    finally:
-        foveal._core.runtime.override_tiles({})
+    return overridden({"eight_bit.row_cost": -1})
 
 
 def uses_eight_bits(explanation):

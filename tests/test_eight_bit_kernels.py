@@ -7,6 +7,7 @@ import torch
 
 import foveal
 from cache_cases import FLOAT8
+from support import overridden
 
 # Of the output's norm. Weights and values in float8 each have a relative error of 2.7%.
 ERROR = {"int8": 0.045, "float8": 0.032}
@@ -19,9 +20,8 @@ def hopper(backend, monkeypatch):
     if backend.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
-    foveal._core.runtime.override_tiles({"eight_bit.row_cost": -1, "selection.gathers": 0})
-    yield backend
-    foveal._core.runtime.override_tiles({})
+    with overridden({"eight_bit.row_cost": -1, "selection.gathers": 0}):
+        yield backend
 
 
 def results(kind, q, k, v, **options):

@@ -1,14 +1,14 @@
 """The backward kernels that gather the keys of a fine selection."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 
 import foveal
-from foveal._core import runtime
 from foveal.masks import selected
-from support import Capturing, assert_same, check, run
+from support import Capturing, assert_same, check, overridden, run
 
 BF16 = torch.bfloat16
 WAYS = ("scatter", "collect", "fused")
@@ -21,14 +21,14 @@ def gathered(backend):
 
     def check_by(way, q, k, v, *, tiles=None, wanted=None, out_gradient=None, through_lse=False, **arguments):
         settings = {f"gathered.{name}": x for name, x in {"way": WAYS.index(way), **(tiles or {})}.items()}
-        runtime.override_tiles({"selection.gathers": 1, **settings})
+        chosen.enter_context(overridden({"selection.gathers": 1, **settings}))
         plain = {name: x.make(*x.tensors) if isinstance(x, Capturing) else x for name, x in arguments.items()}
         explanation = foveal.explain(*(x.detach().requires_grad_() for x in (q, k, v)), **plain)
         assert f"gathered_backward_{way}" in " ".join(explanation.backward.kernels)
         return check(q, k, v, wanted=wanted, out_gradient=out_gradient, through_lse=through_lse, **arguments)
 
-    yield check_by
-    runtime.override_tiles({})
+    with contextlib.ExitStack() as chosen:
+        yield check_by
 
 
 def lists(backend, batch, heads, seq_q, seq_kv, places, block=(1, 1)):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import foveal
 from derivative_cases import NAMES, case
-from support import Backend, assert_accurate, poisoned
+from support import Backend, assert_accurate, overridden, poisoned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 CPU = Backend("cpu")
@@ -73,13 +73,10 @@ def test_where_keys_leave_their_order(backend, way):
     lists = torch.randint(-1, 288, (1, 1, 288, 20)).to(backend.device)
     mask = foveal.masks.selected(lists) if way == "gathered" else foveal.masks.neighbourhood((16, 18), (3, 5))
     arguments = {"scale": 0.125, "mask": mask}
-    foveal._core.runtime.override_tiles({"forward.boxes": 1})
-    try:
+    with overridden({"forward.boxes": 1}):
         kernel = "decode_attend" if way == "gathered" else "boxes"
         assert kernel in str(foveal.explain(*tensors, **arguments, **BOTH, capability=90).kernels)
         ours, exact = check(tensors, lambda: arguments)
-    finally:
-        foveal._core.runtime.override_tiles({})
     assert torch.equal(ours.double(), exact)
 
 

@@ -9,7 +9,7 @@ import torch
 import foveal
 from foveal.masks import neighbourhood
 from neighbourhood_cases import neighbours, random_grid
-from support import Capturing, assert_same, check, run
+from support import Capturing, assert_same, check, overridden, run
 
 IMAGE = {"shape": (13, 21), "window": (5, 6)}
 VIDEO = {
@@ -24,9 +24,8 @@ VIDEO = {
 @pytest.fixture
 def boxes():
     """Grids this small would not repay a GPU's copies."""
-    foveal._core.runtime.override_tiles({"forward.boxes": 1, "backward.boxes": 1})
-    yield
-    foveal._core.runtime.override_tiles({})
+    with overridden({"forward.boxes": 1, "backward.boxes": 1}):
+        yield
 
 
 def tokens_of(grid):
@@ -107,11 +106,8 @@ def test_boxes_on_the_mma_kernels(backend, boxes, monkeypatch):
 def test_tiles_that_are_no_boxes(backend):
     backend.only_on("cuda", "emulator")
     tiles = {"boxes": 1, "consumers": 2, "blocks_per_sm": 1, "tile_kv": 80}
-    foveal._core.runtime.override_tiles({f"forward.{name}": value for name, value in tiles.items()})
-    try:
+    with overridden({f"forward.{name}": value for name, value in tiles.items()}):
         check_grid(backend.qkv(1, tokens_of(IMAGE), dim=128), IMAGE, wanted=())
-    finally:
-        foveal._core.runtime.override_tiles({})
 
 
 def test_strided_and_expanded_tensors(backend, boxes):

@@ -8,7 +8,7 @@ import torch
 
 import foveal
 from cache_cases import FLOAT8, Served, rotary_tables
-from support import check
+from support import check, overridden
 from test_cache import options_of
 
 
@@ -181,21 +181,20 @@ def test_long_prompts_keys_are_copied_out_as_far_as_they_fit(backend, page_size,
     lens = [150, 40, 600, *[0] * 31, 30, 170]
     served = Served(backend, lens, counts, counts, page_size, 4, 2, dim, dtype=torch.bfloat16, stored=stored)
     results = []
-    try:
-        for most_keys in (0, 500, 5000):
-            foveal._core.runtime.override_tiles(
-                {"key_copies.least_rows": 128, "key_copies.most_keys": most_keys}
-            )
+
+    def copying(most_keys):
+        return overridden({"key_copies.least_rows": 128, "key_copies.most_keys": most_keys})
+
+    for most_keys in (0, 500, 5000):
+        with copying(most_keys):
             found = kernels_on_hopper(served)
             assert ("copy_keys" in found) == (most_keys > 0) or "foveal" not in found
             results.append([served.check(causal=True, window=window)[0] for window in (None, (100, 0))])
-        if page_size == 16:
-            served.arguments["page_table"][0, 3] = -1
-            with pytest.raises(ValueError, match=r"page_table\[0, 3\]"):
-                assert served.run(causal=True)[:70].isnan().all()
-                foveal.check()
-    finally:
-        foveal._core.runtime.override_tiles({})
+    if page_size == 16:
+        served.arguments["page_table"][0, 3] = -1
+        with copying(5000), pytest.raises(ValueError, match=r"page_table\[0, 3\]"):
+            assert served.run(causal=True)[:70].isnan().all()
+            foveal.check()
     assert all(torch.equal(*pair) for other in results[1:] for pair in zip(results[0], other, strict=True))
 
 

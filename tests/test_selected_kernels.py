@@ -1,6 +1,5 @@
 """The GPU's two ways with selected keys, gathering them and skipping tiles, and the choice between them."""
 
-import contextlib
 import math
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 import foveal
 from cache_cases import FLOAT8, Served
 from foveal.masks import selected
-from support import check
+from support import check, overridden
 
 
 @pytest.fixture(autouse=True)
@@ -18,13 +17,8 @@ def on_a_gpu(request):
         request.getfixturevalue("backend").only_on("cuda", "emulator")
 
 
-@contextlib.contextmanager
 def gathering(gathers):
-    foveal._core.runtime.override_tiles({"selection.gathers": int(gathers)})
-    try:
-        yield
-    finally:
-        foveal._core.runtime.override_tiles({})
+    return overridden({"selection.gathers": int(gathers)})
 
 
 def lists(backend, batch, heads, seq_q, seq_kv, block, places, dtype=torch.int32):

@@ -7,7 +7,7 @@ import torch
 
 import foveal
 from cache_cases import FLOAT8, Served, bits, rotary_tables
-from support import Backend
+from support import Backend, overridden
 from test_bad_values import assert_spoils_only, reported
 
 CPU = Backend("cpu")
@@ -16,9 +16,8 @@ CPU = Backend("cpu")
 @pytest.fixture(autouse=True)
 def any_prefix_pays(monkeypatch):
     monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
-    foveal._core.runtime.override_tiles({"shared_keys.least_kilobytes": 0})
-    yield
-    foveal._core.runtime.override_tiles({})
+    with overridden({"shared_keys.least_kilobytes": 0}):
+        yield
 
 
 def sharing(backend, keys, lens, *arguments, page_size=16, **others):
@@ -162,8 +161,8 @@ def test_a_shared_page_outside_the_pool_spoils_its_readers(backend):
     assert out is None or (out[1:].isnan().all() and not out[0].any())
 
 
+@overridden({})  # the planner's own choice, in place of the fixture's
 def test_a_gpu_takes_two_passes_only_where_they_pay():
-    foveal._core.runtime.override_tiles({})
     q, pages = (
         torch.empty(64, 1, 32, 128, dtype=torch.bfloat16),
         torch.empty(4, 16, 8, 128, dtype=torch.bfloat16),
