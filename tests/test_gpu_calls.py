@@ -47,8 +47,9 @@ def in_a_green_context():
             torch.testing.assert_close(run(*qkv, causal=True), expected, rtol=4e-3, atol=4e-3)
     context.set_context()
     assert foveal._core.runtime.device_facts(0, 0).multiprocessors == 16
-    # Autograd's own thread would stay in the primary context, whose default stream is another one.
-    with torch.autograd.set_multithreading_enabled(False):
+    # Autograd's own thread stays in the primary context, whose default stream is another one.
+    for n in range(25):
+        torch.cuda._sleep(n % 2 * 10_000_000)
         torch.testing.assert_close(run(*qkv, causal=True), expected, rtol=4e-3, atol=4e-3)
     context.pop_context()
     torch.testing.assert_close(run(*qkv, causal=True), expected, rtol=4e-3, atol=4e-3)

@@ -43,6 +43,8 @@ class Device {
   virtual void launch(void* kernel, const plan::Launch& launch, void* stream) = 0;
   // Returns once the stream's work is done, or at once if the stream is being captured.
   virtual void wait(void* /*stream*/) {}
+  // Before and after a call's work, for a stream that the caller may take for another.
+  virtual void order_with_caller(void* /*stream*/) {}
   // In memory that both the host and the kernels can reach.
   virtual FaultRecord* new_fault_record() { return new FaultRecord; }
 

@@ -77,6 +77,7 @@ struct Table {
   FOVEAL_IMPORT(Result, cuCtxSetCurrent, Handle context);
   FOVEAL_IMPORT(Result, cuCtxGetDevice, int* device);
   FOVEAL_IMPORT(Result, cuCtxGetId, Handle context, unsigned long long* id);
+  FOVEAL_IMPORT(Result, cuCtxSynchronize, void);
   FOVEAL_IMPORT(Result, cuStreamGetCtx, Handle stream, Handle* context);
   FOVEAL_IMPORT(Result, cuThreadExchangeStreamCaptureMode, int* mode);
   FOVEAL_IMPORT(Result, cuStreamIsCapturing, Handle stream, int* status);

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <map>
 #include <new>
+#include <thread>
 #include <tuple>
 
 #include "cuda/device.hpp"
@@ -179,6 +180,17 @@ class Gpu final : public Device {
     check(api_.cuStreamSynchronize(stream), "finish a call's work");
   }
 
+  // Each context has a default stream of its own, and torch takes them all for one. So when a thread works in
+  // a green context, nothing orders its work with that of autograd's thread, which stays in the primary one.
+  void order_with_caller(void* stream) override {
+    if (stream) return;
+    const std::thread::id self = std::this_thread::get_id();
+    if (primary_ != this) return primary_->green_thread_.store(self);
+    const std::thread::id green = green_thread_;
+    if (green != std::thread::id{} && green != self)
+      check(api_.cuCtxSynchronize(), "wait for the work of green contexts");
+  }
+
   // With unified addressing, which every 64-bit system has, kernels use the host's own pointer. All of a
   // GPU's contexts share the primary one's record, since their own memory would go when they are destroyed.
   FaultRecord* new_fault_record() override {
@@ -236,6 +248,7 @@ class Gpu final : public Device {
   Gpu* const primary_ = this;
   std::atomic<Handle> context_{nullptr};  // the primary one is made at first need: planning has none
   FaultRecord* record_ = nullptr;
+  std::atomic<std::thread::id> green_thread_;  // the last to use another context's default stream
   std::mutex others_mutex_;
   std::map<std::tuple<Handle, unsigned long long, int>, Gpu*> others_;
 };

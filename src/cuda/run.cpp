@@ -154,6 +154,7 @@ void encode_maps(Device& device, plan::Plan& plan) {
 
 void start_work(Device& device, plan::Plan& plan, std::span<void* const> kernels, void* stream) {
   raise_reported(device, false);
+  device.order_with_caller(stream);
   for (const plan::Plan::Clear& clear : plan.clears) {
     if (clear.bytes > 0) device.clear(clear.data, clear.bytes, stream);
   }
@@ -162,6 +163,7 @@ void start_work(Device& device, plan::Plan& plan, std::span<void* const> kernels
   for (std::size_t n = 0; n < kernels.size(); ++n) {
     if (plan.launches[n].blocks > 0) device.launch(kernels[n], plan.launches[n], stream);
   }
+  device.order_with_caller(stream);
   if (is_checking()) {
     device.wait(stream);
     raise_reported(device, true);

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 #include "cuda/device.hpp"
 #include "cuda/driver.hpp"
@@ -40,6 +41,7 @@ bool overlapped = false;
 std::size_t cleared = 0;
 CUstreamCaptureStatus capture_status = CU_STREAM_CAPTURE_STATUS_NONE;
 int waits = 0;
+int context_waits = 0;
 alignas(4096) unsigned char mapped[4096];
 
 template <class T, class U>
@@ -62,6 +64,10 @@ CUresult cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
 CUresult cuCtxGetDevice(CUdevice* device) { return give(device, current == kOther ? 1 : 0); }
 CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
   return give(id, context == kGreen ? green_id : 1);
+}
+CUresult cuCtxSynchronize() {
+  REQUIRE(current == kPrimary);
+  return give(&context_waits, context_waits + 1);
 }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   return give(context, stream == kGreenStream ? kGreen : kPrimary);
@@ -210,6 +216,20 @@ void check_other_contexts(cuda::Device& gpu) {
   current = kPrimary;
 }
 
+void check_default_streams(cuda::Device& gpu) {
+  const auto waits_on_another_thread = [&](void* stream) {
+    context_waits = 0;
+    std::thread([&] { gpu.order_with_caller(stream); }).join();
+    return context_waits > 0;
+  };
+  cuda::Device& green = cuda::gpu(0, kGreenStream);
+  green.order_with_caller(kGreenStream);
+  REQUIRE(!waits_on_another_thread(nullptr));
+  green.order_with_caller(nullptr);
+  gpu.order_with_caller(nullptr);
+  REQUIRE(context_waits == 0 && !waits_on_another_thread(kStream) && waits_on_another_thread(nullptr));
+}
+
 void check_maps(cuda::Device& gpu) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   const auto encodes = [&](Scalar type, int swizzle, CUtensorMapDataType as_type,
@@ -271,6 +291,7 @@ int main() {
   REQUIRE(gpu.facts.capability == 121 && gpu.facts.multiprocessors == 48 && gpu.facts.l2_bytes == 1 << 24);
   check_contexts(gpu);
   check_other_contexts(gpu);
+  check_default_streams(gpu);
   check_maps(gpu);
   check_reports(gpu);
   check_launches(gpu);
