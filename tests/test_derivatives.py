@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from derivative_cases import NAMES, as_function, case
-from support import HALVES, Backend, assert_accurate
+from support import HALVES, Backend, assert_accurate, overridden
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 CPU = Backend("cpu")
@@ -84,6 +84,30 @@ def test_second_derivatives_meet_the_accuracy_rule(backend, name, dtype):
     check(moved_gradients, *case(backend, name, dtype, *_lengths(backend, dtype), 40, 72))
 
 
+@pytest.mark.parametrize(
+    ("name", "dim", "dim_v"),
+    [
+        *(("plain", 128, 128), ("causal", 24, 56), ("window", 64, 64), ("dropout", 64, 32)),
+        *(("biases", 96, 128), ("lengths", 72, 40), ("packed", 128, 128), ("packed", 40, 40)),
+        ("functions", 128, 64),
+    ],
+)
+def test_one_kernel_makes_the_second_derivatives_of_q_k_and_v(backend, name, dim, dim_v):
+    """On Hopper it does if nothing else needs one."""
+    backend.only_on("cuda", "emulator")
+    tensors, arguments = case(backend, name, HALVES[dim % 3 % 2], 135, 150, dim, dim_v)
+    check(moved_gradients, tensors[:3], lambda: arguments(*tensors[3:]))
+
+
+def test_deterministic_second_derivatives_repeat(backend):
+    tensors = backend.qkv(1, 130, 520, heads=1, dim=128, dtype=torch.bfloat16)
+    arguments = lambda: {"deterministic": True}
+    check(pulled_gradients, tensors, arguments)
+    function = as_function(foveal.attention, arguments)
+    given = (function, tensors, like(tensors), like(function(*tensors)), None)
+    assert_close(pulled_gradients(*given), pulled_gradients(*given), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_the_usual_heads(backend, dim):
     tensors = backend.qkv(1, 260, heads=2, dim=dim, dtype=torch.bfloat16)
@@ -99,6 +123,15 @@ def test_more_items_than_blocks(backend):
     for _ in range(3 if backend.name == "cuda" else 1):  # the workspace then holds an old count
         check(first_and_tangents, tensors, lambda: {"causal": True}, ("out", "lse"))
         check(pulled_gradients, tensors, lambda: {"causal": True})
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_items_in_order_of_length(backend, deterministic):
+    backend.only_on("cuda", "emulator")
+    tensors = backend.qkv(60 if backend.name == "cuda" else 2, 260, 260, 4, 2, 128, dtype=torch.bfloat16)
+    arguments = lambda: {"mask": lambda b, h, i, j: j <= i + h, "deterministic": deterministic}
+    with overridden({"schedule.orders": 1}):
+        check(pulled_gradients, tensors, arguments)
 
 
 def test_selected_keys(backend):
@@ -193,9 +226,10 @@ def test_tied_scores_and_a_row_of_huge_biases(backend):
         check(derivatives, (q * 0, k, v), lambda: {"bias": bias})
 
 
-def test_empty_calls(backend):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_empty_calls(backend, dtype):
     for batch, seq_q, seq_kv in ((0, 3, 3), (1, 0, 3), (1, 3, 0)):
-        tensors = backend.qkv(batch, seq_q, seq_kv, dim=8, dtype=torch.float32)
+        tensors = backend.qkv(batch, seq_q, seq_kv, dim=8, dtype=dtype)
         function = as_function(foveal.attention, dict)
         given = [tensors, like(tensors), *[like(function(*tensors))] * 2]
         assert not any(

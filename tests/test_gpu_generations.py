@@ -104,6 +104,7 @@ def pieces(dtype):
 def derivatives(dtype):
     q, k, v = CPU.qkv(dim=128, dtype=dtype)
     torch.autograd.functional.vhp(lambda x: foveal.attention(q, x, v).sum(), k, k)
+    torch.autograd.functional.vhp(lambda *x: foveal.attention(*x).sum(), (q, k, v), (q, k, v))
     foveal.key_weights(q, k)
 
 

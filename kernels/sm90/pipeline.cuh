@@ -68,10 +68,10 @@ class Pipeline {
   }
 
   FOVEAL_INLINE u32 full() const { return barriers_ + 8 * stage(); }
+  FOVEAL_INLINE u32 phase() const { return count_ / Stages % 2; }
 
  private:
   FOVEAL_INLINE u32 empty() const { return full() + 8 * Stages; }
-  FOVEAL_INLINE u32 phase() const { return count_ / Stages % 2; }
 
   static FOVEAL_INLINE void arrive_as_warp(u32 barrier) {
     ptx::sync_warp();

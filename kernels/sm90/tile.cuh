@@ -46,14 +46,15 @@ struct Operand {
   }
 };
 
-template <int Rows, int Columns>
+// With a larger `Pitch`, it is the first rows of a tile that has so many.
+template <int Rows, int Columns, int Pitch = Rows>
 struct SharedTile {
   static constexpr int kSlab = slab_columns(Columns);
   static constexpr int kSlabs = ceil_div(Columns, kSlab);
   static constexpr int kRowBytes = 2 * kSlab;
-  static constexpr int kSlabBytes = Rows * kRowBytes;
+  static constexpr int kSlabBytes = Pitch * kRowBytes;
   static constexpr int kBytes = kSlabs * kSlabBytes;
-  static_assert(kBytes == tile_bytes(Rows, Columns) && kSlabBytes % 1024 == 0);
+  static_assert(kBytes == tile_bytes(Pitch, Columns) && kSlabBytes % 1024 == 0);
 
   u32 base;
 

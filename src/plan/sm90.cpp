@@ -152,9 +152,8 @@ Schedule Sm90Pass::persistent_schedule(const TiledAxis& axis, const sm90::Warpgr
   return balanced;
 }
 
-void Sm90Pass::order_items(sm90::CommonParams& common, const ItemShape& shape,
+void Sm90Pass::order_items(Schedule& schedule, const TileMap& map, const ItemShape& shape,
                            const sm90::Warpgroups& warpgroups) {
-  Schedule& schedule = common.schedule;
   const int blocks = device_.multiprocessors * warpgroups.blocks_per_sm;
   if (schedule.counter == nullptr || schedule.items <= blocks) return;
   const TileQuery query = tile_query();
@@ -182,7 +181,7 @@ void Sm90Pass::order_items(sm90::CommonParams& common, const ItemShape& shape,
                                (variant_.ragged ? "kRagged" : "kFixed") +
                                (variant_.mapped ? ", true>" : ", false>");
   Launch& launch = plan::add_launch(plan_, function, {ceil_div(count, 64), kOrderThreads, kOrderSharedBytes},
-                                    OrderParams{problem_, schedule, common.tile_map, shape, spread, order});
+                                    OrderParams{problem_, schedule, map, shape, spread, order});
   set_source(launch, [function] {
     return EntryPoint{"order_items", "work/order.cuh", "OrderParams", function};
   });

@@ -45,7 +45,11 @@ class Sm90Pass : protected TiledPass {
   Schedule persistent_schedule(const TiledAxis& axis, const sm90::Warpgroups& warpgroups, bool of_queries,
                                int* counter);
   // Where it pays, adds the launch that reorders the schedule's last items. The tile map must be made.
-  void order_items(sm90::CommonParams& common, const ItemShape& shape, const sm90::Warpgroups& warpgroups);
+  void order_items(Schedule& schedule, const TileMap& map, const ItemShape& shape,
+                   const sm90::Warpgroups& warpgroups);
+  void order_items(sm90::CommonParams& common, const ItemShape& shape, const sm90::Warpgroups& warpgroups) {
+    order_items(common.schedule, common.tile_map, shape, warpgroups);
+  }
 
   // For the kernels that keep a tile of queries and walk its keys.
   TileQuery key_walker_query() const;

@@ -34,7 +34,7 @@ class ExtrasPass : Sm90Pass {
     const Wanted wanted = route_gradients([](int /*bias*/) { return true; });
     stage_input(tangents_.out, out_size(), "the output's tangent");
     if (tangents_.out_gradient) stage_input(tangents_.out_gradient, out_size(), "a tangent");
-    bool walks_keys = wanted.dq || wanted.hooks || gradients_.sinks;
+    bool walks_keys = wanted.hooks || gradients_.sinks;
     for (int n = 0; n < problem_.biases; ++n) {
       View& gradient = gradients_.bias[n];
       if (!gradient) continue;
@@ -43,6 +43,9 @@ class ExtrasPass : Sm90Pass {
       variant_.bias[n].gradient = BiasGradient::kSummed;
       walks_keys = true;
     }
+    const bool walks_queries = wanted.dk || wanted.dv;
+    // Making the scores once saves five products.
+    sums_dq_ = wanted.dq && walks_queries && !walks_keys && !call_.deterministic;
     settling_ = problem::settling_of(given_, true);
     take_numbers();
 
@@ -51,8 +54,16 @@ class ExtrasPass : Sm90Pass {
       add_walk({name, "sm90/extras/backward.cuh", "extras::backward"}, job);
     };
     if (settling_ != Settling::kNever) add("backward_settle_tangent", extras::kSettle);
-    if (walks_keys) add("backward_queries_tangent", extras::kQueryGradients);
-    if (wanted.dk || wanted.dv) add("backward_keys_tangent", extras::kKeyGradients);
+    if (sums_dq_) {
+      const sm90::BackwardConfig config = config_of(extras::kKeyGradients).dq_config();
+      const QueryPassParams params = query_pass_params(config.tile_q, config.dq_tile_floats());
+      plan_.clears.push_back({tiles_.dq_sums, sizeof(float) * tiles_.count * config.dq_tile_floats()});
+      add("backward_tangent", extras::kKeyGradients);
+      add_query_pass("finish_dq", "sm90/backward/query_passes.cuh", literal_of(config), params, 0);
+    } else {
+      if (walks_keys || wanted.dq) add("backward_queries_tangent", extras::kQueryGradients);
+      if (walks_queries) add("backward_keys_tangent", extras::kKeyGradients);
+    }
     finish_gradients();
   }
 
@@ -91,6 +102,7 @@ class ExtrasPass : Sm90Pass {
     } else {
       config.factors = tangents_.out_gradient ? extras::kFactors : extras::kDoutTangent;
       config.tile = plain && (narrow || job != extras::kKeyGradients) ? 64 : 32;
+      config.sums_dq = int{sums_dq_ && job == extras::kKeyGradients};
     }
     if (config.bytes() > device_.shared_bytes) config.tile /= 2;
     for (config.stages = sm90::kMaxStages; config.bytes() > device_.shared_bytes;) --config.stages;
@@ -112,6 +124,7 @@ class ExtrasPass : Sm90Pass {
     common.numbers = numbers_;
     common.slots = query_schedule().tiles;
     common.settling = settling_;
+    common.tiles = tiles_;
     return params;
   }
 
@@ -143,6 +156,11 @@ class ExtrasPass : Sm90Pass {
     extras::Params params = params_of(persistent_schedule(axis, config.warpgroups, !of_keys, nullptr));
     extras::Common& common = params.common;
     if (problem_.seq_kv > 0) common.tile_map = tile_map(plan_.tile_q, plan_.tile_kv, of_keys);
+    if (job != extras::kSettle && !config.inspects()) {
+      order_items(common.schedule, common.tile_map,
+                  {plan_.tile_q, plan_.tile_kv, of_keys, joins_heads ? problem_.group.value : 1},
+                  config.warpgroups);
+    }
 
     const View views[] = {problem_.q, tangents_.q, problem_.k,     tangents_.k,
                           problem_.v, tangents_.v, gradients_.out, tangents_.out_gradient};
@@ -159,11 +177,14 @@ class ExtrasPass : Sm90Pass {
     const Grid grid{std::min(common.schedule.items, device_.multiprocessors), config.warpgroups.threads(),
                     config.bytes()};
     const Variant variant = job == extras::kQueryGradients ? variant_ : without_gradients(variant_);
-    add_kernel(kernel, grid, config, variant, params, 1).maps = std::exchange(maps_, {});
+    Launch& launch = add_kernel(kernel, grid, config, variant, params, 1);
+    launch.maps = std::exchange(maps_, {});
+    launch.runs_beside_previous = common.schedule.runs_beside;
   }
 
   TangentViews tangents_;
   extras::RowNumbers* numbers_ = nullptr;
+  bool sums_dq_ = false;
 };
 
 }  // namespace

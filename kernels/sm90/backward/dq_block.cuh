@@ -39,12 +39,18 @@ struct DqBlock {
 
   template <class DsTile, class KeyTile>
   FOVEAL_INLINE void start(int block, DsTile ds, KeyTile keys) {
+    start(values, block, ds, keys);
+  }
+  // A transposed block may be wider, and then takes the next tiles of `ds` too.
+  template <int Width, class DsTile, class KeyTile>
+  static FOVEAL_INLINE void start(Fragment<Width>& values, int block, DsTile ds, KeyTile keys,
+                                  bool accumulate = false) {
     if constexpr (C.dq_transposed != 0) {
       start_product<T, C.tile_kv()>(values, keys.from(0, first_row(block)).depth_down(),
-                                    ds.from(first_column(block)).depth_across());
+                                    ds.from(first_column(block)).depth_across(), accumulate);
     } else {
       start_product<T, C.tile_kv()>(values, ds.from(first_row(block)).depth_across(),
-                                    keys.from(0, first_column(block)).depth_down());
+                                    keys.from(0, first_column(block)).depth_down(), accumulate);
     }
   }
 

@@ -26,15 +26,19 @@ class ForwardConsumer : Walker<C, V, Functions> {
       tangent_sums_[0] = tangent_sums_[1] = centres_[0] = centres_[1] = 0;
       out_.value.clear();
       out_.tangent.clear();
-      this->walk([&]() FOVEAL_LAMBDA { this->template start_dual<kQ, kK>(scores_); },
-                 [&]() FOVEAL_LAMBDA { weigh(); }, [&]() FOVEAL_LAMBDA { add_values(); });
+      this->walk(
+          [&](auto between) FOVEAL_LAMBDA {
+            this->template start_dual<kQ, kK>(scores_, between);
+            this->await_scores(scores_.value, scores_.tangent);
+          },
+          [&]() FOVEAL_LAMBDA { weigh(); }, [&]() FOVEAL_LAMBDA { add_values(); },
+          [&](auto later) FOVEAL_LAMBDA { retire<decltype(later)::kValue>(); });
       write_results();
     });
   }
 
  private:
   FOVEAL_INLINE void weigh() {
-    await<0>(scores_.value, scores_.tangent);
     this->early.release();
     this->mask(scores_.value);
     const auto scorer = this->scorer();
@@ -86,8 +90,12 @@ class ForwardConsumer : Walker<C, V, Functions> {
   FOVEAL_INLINE void add_values() {
     start_product(out_.value, weights_.value, this->template tile<kV>().depth_down(), true);
     this->template start_tangent<kV>(out_.tangent, weights_);
-    await<0>(out_.value, out_.tangent, weights_.value, weights_.tangent);
-    this->late.release();
+    this->late.advance();
+  }
+  template <int Later>
+  FOVEAL_INLINE void retire() {
+    await<Later>(out_.value, out_.tangent, weights_.value, weights_.tangent);
+    this->late.release_previous();
   }
 
   FOVEAL_INLINE void write_results() {

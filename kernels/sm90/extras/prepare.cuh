@@ -1,5 +1,5 @@
 // Writes each query's RowNumbers for the second backward pass. A block has one tile of kHeldRows queries, and
-// 16 lanes share each pair of rows.
+// a few lanes share each pair of rows.
 #pragma once
 
 #include "formula/coarse_lse.hpp"
@@ -7,11 +7,10 @@
 
 namespace foveal::sm90::extras {
 
-constexpr int kPrepareLanes = 16;
-
 template <Config C, Variant V, class Functions>
 FOVEAL_INLINE void prepare(const Params& params) {
   using T = ElementOf<V.element>;
+  constexpr int kPrepareLanes = prepare_lanes(C.dim_v / 8);
   const Common& common = params.common;
   const Problem& problem = common.problem;
   const Gradients& gradients = common.gradients;
@@ -86,7 +85,7 @@ FOVEAL_INLINE void prepare(const Params& params) {
                  excesses[0],
                  excesses[1]};
     }
-    ptx::store(numbers_of(common, sequence, at.batch, at.head) + i, numbers);
+    ptx::store(numbers_of(common, sequence, at.batch, at.head) + number_position(i), numbers);
   }
 }
 

@@ -24,17 +24,17 @@ class StatisticsConsumer : Walker<C, V, Functions> {
       softmax_.reset();
       largest_[0] = largest_[1] = -ptx::infinity();
       this->walk(
-          [&]() FOVEAL_LAMBDA {
+          [&](auto /*between*/) FOVEAL_LAMBDA {
             this->template start_rows<kHoldsKeys ? kK : kQ, kHoldsKeys ? kQ : kK>(scores_);
+            this->await_scores(scores_);
           },
-          [&]() FOVEAL_LAMBDA { take_scores(); }, []() FOVEAL_LAMBDA {});
+          [&]() FOVEAL_LAMBDA { take_scores(); }, Nothing{}, [](auto /*later*/) FOVEAL_LAMBDA {});
       kHoldsKeys ? write_keys() : write_queries();
     });
   }
 
  private:
   FOVEAL_INLINE void take_scores() {
-    await<0>(scores_);
     if constexpr (!kHoldsKeys) this->early.release();
     this->hooks().apply(scores_);
     this->mask(scores_);

@@ -32,6 +32,11 @@ struct alignas(16) Item {
   Walk<V.mapped> walk;
   Words2 stream;
   Sequence sequence;
+  i64 first_tile;  // among those of dQ's sums
+};
+
+struct Nothing {
+  FOVEAL_INLINE void operator()() const {}
 };
 
 template <int N>
@@ -63,6 +68,7 @@ struct Block {
   Pipeline<1> held{base + kControl, 1};
   Pipeline<C.stages> early{base + kControl, 2};  // Q or K, and the queries' numbers
   Pipeline<C.stages> late{base + kControl, 3};   // dO or V
+  Pipeline<1> shared_ds{base + kControl, 4};     // from both consumers to the last
 
   FOVEAL_INLINE void initialise() const {
     constexpr int kReaders = 4 * C.warpgroups.consumers;
@@ -70,17 +76,19 @@ struct Block {
     held.initialise(1, kReaders);
     early.initialise(1, kReaders);
     late.initialise(1, kReaders);
+    if constexpr (C.sums_dq != 0) shared_ds.initialise(kReaders, 4);
   }
 
   // The current one, if the factor is walked.
   template <int F>
   FOVEAL_INLINE auto tile() const {
-    constexpr int kOffset = C.offset(F);
-    const SharedTile<C.rows(F), C.columns(F)> ring{base + kOffset};
-    return ring[C.holds(F) ? 0 : F < kV ? early.stage() : late.stage()];
+    constexpr bool kStacked = C.stacks_queries() && F < kK;
+    constexpr int kOffset = C.offset(kStacked ? kQ : F);
+    const SharedTile<C.rows(F), C.columns(F), C.rows(F) * (kStacked ? 2 : 1)> ring{base + kOffset};
+    return ring[C.holds(F) ? 0 : F < kV ? early.stage() : late.stage()].from(kStacked ? F * C.tile : 0);
   }
   FOVEAL_INLINE u32 numbers_address() const {
-    constexpr int kOffset = C.offset(kFactors);
+    constexpr int kOffset = C.numbers();
     return base + kOffset + early.stage() * C.numbers_size();
   }
 
@@ -119,6 +127,10 @@ struct Block {
       const TileBits* row = common.tile_map.row(batch_index<V>(problem, at.batch), item.head, at.slot);
       item.walk = Walk<V.mapped>::over(walked, C.tile, row);
       if constexpr (V.dropout) item.stream = stream_of(problem, at.batch, item.head);
+      if constexpr (C.sums_dq != 0) {
+        item.first_tile =
+            common.tiles.first(problem, V.ragged && problem.packed(), sequence, at.batch, item.head, C.tile);
+      }
       items.publish(item);
       if (item.opens) load<true, kQ, kFactors>(held, item, item.first);
       for (auto walk = item.walk; !walk.done(); walk.next()) {
@@ -146,8 +158,10 @@ struct Block {
   FOVEAL_INLINE void load(Pipeline<Stages>& pipeline, const Item<V>& item, int row) {
     constexpr int kNumbers = !Held && First == kQ ? C.numbers_size() : 0;
     int bytes = kNumbers;
-    each_factor<C, Held, First, End>([&](auto f)
-                                         FOVEAL_LAMBDA { bytes += tile<decltype(f)::kValue>().kBytes; });
+    each_factor<C, Held, First, End>([&](auto f) FOVEAL_LAMBDA {
+      constexpr int kBytes = C.tile_size(decltype(f)::kValue);
+      bytes += kBytes;
+    });
     pipeline.load(bytes, [&](int /*stage*/, u32 barrier) FOVEAL_LAMBDA {
       const Sequence& sequence = item.sequence;
       each_factor<C, Held, First, End>([&](auto f) FOVEAL_LAMBDA {
@@ -217,7 +231,7 @@ template <Config C, Variant V, class Functions>
 class Walker : protected Block<C, V> {
  public:
   FOVEAL_INLINE Walker(const Block<C, V>& block, int warp)
-      : Block<C, V>(block), warp_(warp), consumer_(warp / 4), turns_(consumer_) {}
+      : Block<C, V>(block), warp_(warp), consumer_(warp >> 2), turns_(consumer_) {}
 
  protected:
   using Base = Block<C, V>;
@@ -241,30 +255,53 @@ class Walker : protected Block<C, V> {
     turns_.close();
   }
 
-  // For each tile: `start()` starts products, `weigh()` waits for them and uses their results, and `add()`
-  // runs the products that follow.
-  template <class Start, class Weigh, class Add>
-  FOVEAL_INLINE void walk(Start start, Weigh weigh, Add add) {
+  // For each tile: `score(between)` makes the scores, `weigh()` uses them, `add()` starts the products that
+  // follow, and `retire(Constant<N>)` waits for those while N later groups run. `score` calls `between()`
+  // after it has started one group, and `await_scores` after the last. `end()` is the last use of the held
+  // rows.
+  template <class Score, class Weigh, class Add, class Retire, class End = Nothing>
+  FOVEAL_INLINE void walk(Score score, Weigh weigh, Add add, Retire retire, End end = {}) {
+    // A tile's first product starts before the sums of the tile before end. ptxas would serialise the forward
+    // pass's.
+    constexpr bool kOverlaps = C.job == kQueryGradients || C.job == kKeyGradients;
     const Item<V> work = item();
     const Range own{work.first + consumer_ * kGroupRows, work.first + (consumer_ + 1) * kGroupRows};
     const Range clear =
         uniform(kHoldsKeys ? work.sequence.queries_of_all(own) : work.sequence.keys_of_all(own));
-    turns_.wait();
-    for (walk_ = work.walk.uniform(); !walk_.done(); walk_.next()) {
+    const auto take_tile = [&](auto between) FOVEAL_LAMBDA {
       early.wait_full();
       zero_unseen<false, kQ, kV>(first_column(), walk_.needs_custom_mask());
       if constexpr (Base::kWalksValues && C.job != kForward) await_late();
-      start();
-      turns_.pass();
-      needs_bounds_ = !clear.covers({first_column(), first_column() + kTile});
-      draw_keep_bits();
-      weigh();
-      if constexpr (C.job == kForward) await_late();
-      turns_.wait();
-      add();
+      score(between);
+    };
+    turns_.wait();
+    walk_ = work.walk.uniform();
+    if (!walk_.done()) {
+      take_tile(Nothing{});
+      while (true) {
+        needs_bounds_ = !clear.covers({first_column(), first_column() + kTile});
+        weigh();
+        if constexpr (C.job == kForward) await_late();
+        turns_.wait();
+        add();
+        if constexpr (!kOverlaps) retire(Constant<0>{});
+        walk_.next();
+        if (walk_.done()) break;
+        take_tile([&]() FOVEAL_LAMBDA {
+          if constexpr (kOverlaps) retire(Constant<1>{});
+        });
+      }
+      if constexpr (kOverlaps) retire(Constant<0>{});
     }
     turns_.pass();
+    end();
     if (ptx::any(item().closes)) held.release();
+  }
+  template <class... Fragments>
+  FOVEAL_INLINE void await_scores(Fragments&... fragments) {
+    turns_.pass();
+    draw_keep_bits();
+    await<0>(fragments...);
   }
 
   // It is read afresh each time, which keeps it out of the registers.
@@ -273,19 +310,20 @@ class Walker : protected Block<C, V> {
   FOVEAL_INLINE int first_row(const Item<V>& work) const { return work.first + 16 * warp_; }
   FOVEAL_INLINE int first_column() const { return walk_.tile * kTile; }
 
-  // d = A·Bᵀ for a held and a walked factor.
-  template <int A, int B>
-  FOVEAL_INLINE void start_rows(Fragment<kTile>& d, bool accumulate = false) const {
+  // d = A·Bᵀ for a held and a walked factor. A `d` of twice the width also takes what is stacked on B.
+  template <int A, int B, int Width>
+  FOVEAL_INLINE void start_rows(Fragment<Width>& d, bool accumulate = false) const {
     start_product<T, round_up(C.columns(A), 16)>(
         d, afresh(this->template tile<A>().from(consumer_ * kGroupRows).depth_across()),
         afresh(this->template tile<B>().depth_across()), accumulate);
   }
   // The same with its tangent, for a factor of the queries and one of the keys.
-  template <int OfQueries, int OfKeys>
-  FOVEAL_INLINE void start_dual(DualFragment<kTile>& d) const {
+  template <int OfQueries, int OfKeys, class Between = Nothing>
+  FOVEAL_INLINE void start_dual(DualFragment<kTile>& d, Between between = {}) const {
     constexpr int kA = kHoldsKeys ? OfKeys : OfQueries;
     constexpr int kB = kHoldsKeys ? OfQueries : OfKeys;
     start_rows<kA, kB>(d.value);
+    between();
     if constexpr (C.has(kA + 1)) start_rows<kA + 1, kB>(d.tangent);
     if constexpr (C.has(kB + 1)) start_rows<kA, kB + 1>(d.tangent, C.has(kA + 1));
   }
@@ -351,15 +389,20 @@ class Walker : protected Block<C, V> {
                view.row_stride, (kHoldsKeys ? sequence.kv_rows : sequence.q_rows) - row);
   }
 
+  FOVEAL_INLINE int warp() const { return warp_; }
+  FOVEAL_INLINE int tile_index() const { return walk_.tile; }
+
   // Of the lane's upper row, if the rows are queries. The lower row's follow 8 later.
   FOVEAL_INLINE RowNumbers* own_numbers() const {
     const Item<V> work = item();
-    return numbers_of(common, work.sequence, work.batch, work.head) + first_row(work) + lane_row();
+    return numbers_of(common, work.sequence, work.batch, work.head) + first_row(work) +
+           number_position(lane_row());
   }
   // Of an element's column, if the rows are keys.
   FOVEAL_INLINE RowNumbers numbers_at(int e) const {
     return ptx::load_shared<RowNumbers>(this->numbers_address() +
-                                        (lane_column() + column_of(e)) * int{sizeof(RowNumbers)});
+                                        (lane_column() / 2 + number_position(column_of(e))) *
+                                            int{sizeof(RowNumbers)});
   }
 
  private:
