@@ -103,6 +103,8 @@ class ExtrasPass : Sm90Pass {
       config.factors = tangents_.out_gradient ? extras::kFactors : extras::kDoutTangent;
       config.tile = plain && (narrow || job != extras::kKeyGradients) ? 64 : 32;
       config.sums_dq = int{sums_dq_ && job == extras::kKeyGradients};
+      // The consumers already wait for each other's dS, and at this width turns only delay them.
+      if (plain && !variant_.dropout && config.ds_tiles() > 1) config.warpgroups.take_turns = 0;
     }
     if (config.bytes() > device_.shared_bytes) config.tile /= 2;
     for (config.stages = sm90::kMaxStages; config.bytes() > device_.shared_bytes;) --config.stages;
