@@ -10,7 +10,7 @@ import torch
 
 import foveal
 from cache_cases import FLOAT8, Served, bits, rotary_tables
-from support import Backend
+from support import Backend, overridden
 
 pytestmark = pytest.mark.unpoisoned
 
@@ -44,6 +44,7 @@ FAMILIES = {
     "few_queries": {"seq_q": 1, "seq_kv": 300},
     "float32": {"seq_q": 70, "dtype": torch.float32},
     "wide": {"seq_q": 70, "dim": 320},
+    "strips": {"seq_q": 70, "dim": 320},
     "sm80": {"seq_q": 70},
     "simt": {"seq_q": 70},
 }
@@ -55,7 +56,8 @@ def family(request, backend, monkeypatch):
         backend.only_on("cuda", "emulator")
     if request.param in ("sm80", "simt"):
         monkeypatch.setenv("FOVEAL_KERNELS", request.param)
-    return FAMILIES[request.param]
+    with overridden({"forward.in_strips": int(request.param == "strips")}):
+        yield FAMILIES[request.param]
 
 
 def test_a_bad_length_spoils_its_own_sequence(backend, family):

@@ -21,7 +21,8 @@ CAPABILITIES = (90,)
 
 # Each row of the tile tables, each route of dQ, and each option that adds code to the inner loop.
 COVERING = (
-    *("d64-full-4k", "d128-causal-4k", "d256-causal-4k", "mla-192-128", "d72-4k", "vae-d512"),
+    *("d64-full-4k", "d128-causal-4k", "d256-causal-4k", "d256-causal-16k", "mla-192-128"),
+    *("d72-4k", "vae-d512"),
     *("vit-197-d64", "short-82-causal", "swin", "f32-64", "f32-197", "f32-4k-causal"),
     *("bias-grad-drop-1k", "t5-encoder", "bert-padded", "documents", "gemma2", "alibi"),
     *("chunk-2k-on-8k", "mla-h128", "derive-d128-causal-4k"),
@@ -61,7 +62,7 @@ EXCEPTIONS = {
     (
         "backward",
         Findings(36, 24),
-    ): "prefix-lm-d96 prefix-lm-tensor d256-full-16k d256-causal-4k d256-causal-16k",
+    ): "prefix-lm-d96 prefix-lm-tensor d256-full-16k d256-causal-16k",
     ("backward", Findings(28, 32)): "d40-16k d72-4k",
     ("backward", Findings(32, 24)): "padded-d96",
     ("backward", Findings(44, 24)): "vit-197-d80 vit-197-d88 vit-197-d128",
@@ -219,6 +220,17 @@ def test_gathered_backward_kernels_compile_cleanly(compiler, heads, dim, keys, d
 
     sources = [source for source in _cache.sources(both_passes) if "gathered" in source.name]
     assert any(kernel in source.name for source in sources)
+    jobs = {source.name: compiler(source, 90) for source in sources}
+    assert not {name: job.result() for name, job in jobs.items() if not job.result().within(Findings())}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"softcap": 30.0, "dropout": 0.1, "seed": 1}], ids=["plain", "options"]
+)
+def test_forward_strips_compile_cleanly(compiler, options):
+    q = torch.empty(4, 4096, 1, 1024, dtype=torch.bfloat16)
+    sources = _cache.sources(lambda: foveal.attention(q, q, q, **options))
+    assert any("forward_values" in source.name for source in sources)
     jobs = {source.name: compiler(source, 90) for source in sources}
     assert not {name: job.result() for name, job in jobs.items() if not job.result().within(Findings())}
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import foveal
-from support import check, run
+from support import check, overridden, run
 
 # dtype, head size and queries
 ROUTES = {
     "float16": (torch.float16, 64, 136),
     "bfloat16": (torch.bfloat16, 64, 136),
     "wide": (torch.bfloat16, 320, 72),
+    "strips": (torch.bfloat16, 320, 72),
     "float32": (torch.float32, 64, 72),
     "float64": (torch.float64, 24, 40),
     "decoding": (torch.bfloat16, 128, 7),
@@ -24,7 +25,8 @@ KEYS = 400
 @pytest.fixture(params=ROUTES)
 def qkv(request, backend):
     dtype, dim, queries = ROUTES[request.param]
-    return backend.qkv(1, queries, KEYS, dim=dim, dtype=dtype)
+    with overridden({"forward.in_strips": int(request.param == "strips")}):
+        yield backend.qkv(1, queries, KEYS, dim=dim, dtype=dtype)
 
 
 def extras(backend, q):

@@ -7,7 +7,7 @@ import torch
 
 import foveal
 from cache_cases import Served
-from support import check, run
+from support import check, overridden, run
 
 CASES = {
     "usual": {},
@@ -17,6 +17,7 @@ CASES = {
     "few_queries_in_float32": {"seq_q": 1, "dtype": torch.float32},
     "float32": {"dtype": torch.float32},
     "wide": {"dim": 320},
+    "strips": {"dim": 320},
     "settled": {"precise": True},
     "wide_and_settled": {"dim": 320, "precise": True},
     "sm80": {},
@@ -57,7 +58,8 @@ def test_hidden_keys_have_no_effect(backend, name, monkeypatch):
     if "bias" in name:
         arguments["bias"] = backend.randn(1, 1, 70, 300)
     mask = padding(backend, len(q), 1, 300)
-    check_with_junk(q, k, v, ~mask[:, 0].mT, mask=mask, **arguments)
+    with overridden({"forward.in_strips": int(name == "strips")}):
+        check_with_junk(q, k, v, ~mask[:, 0].mT, mask=mask, **arguments)
 
 
 def test_a_key_is_hidden_only_if_all_its_query_heads_hide_it(backend):

@@ -56,14 +56,16 @@ def test_each_option(backend, name):
         ("decode_attend", 2, 300, 4, 64, torch.bfloat16),
         ("merge", 2, 9000, 4, 64, torch.bfloat16),
         ("wide", 100, 200, 1, 320, torch.bfloat16),
+        ("forward_values", 100, 700, 1, 320, torch.bfloat16),
         ("float32", 130, 200, 1, 64, torch.float32),
         ("sm80", 70, 200, 1, 136, torch.float32),
     ],
 )
 def test_it_is_exact_in_every_kernel(backend, kernel, seq_q, seq_kv, heads, dim, dtype):
     tensors, arguments = whole_scores(backend, seq_q, seq_kv, heads, 1, dim, dtype), {"scale": 0.125}
-    assert kernel in str(foveal.explain(*tensors, **arguments, **BOTH, capability=90))
-    ours, exact = check(tensors, lambda: arguments)
+    with overridden({"forward.in_strips": int(kernel == "forward_values")}):
+        assert kernel in str(foveal.explain(*tensors, **arguments, **BOTH, capability=90))
+        ours, exact = check(tensors, lambda: arguments)
     assert torch.equal(ours.double(), exact)
 
 

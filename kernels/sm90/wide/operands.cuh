@@ -23,6 +23,10 @@ class OperandReader {
     ring_.advance();
     busy_ = true;
   }
+  // Passes over stages that another consumer reads.
+  FOVEAL_INLINE void skip(int stages) {
+    for (int n = 0; n < stages; ++n) ring_.advance();
+  }
   template <class... Fragments>
   FOVEAL_INLINE void finish(Fragments&... fragments) {
     await<0>(fragments...);

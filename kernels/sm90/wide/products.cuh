@@ -15,11 +15,8 @@ template <StripProductsConfig C, Variant V>
 struct StripProductsBlock : BlockFrame<StripParams> {
   using T = ElementOf<V.element>;
   static constexpr StripProductsLayout kLayout{C};
-  using Quarter = SharedTile<kGroupRows, kGroupRows>;
   template <StripProduct P>
   static constexpr int kColumns = P == StripProduct::kDv ? C.dim_v : C.dim;
-  template <StripProduct P>
-  using Slice = SharedTile<kGroupRows, round_up(slice_width(kColumns<P>), kGroupRows)>;
 
   // An item is one of these for each of its tiles, and one that closes it.
   struct alignas(16) Work {
@@ -35,23 +32,16 @@ struct StripProductsBlock : BlockFrame<StripParams> {
   };
 
   WorkQueue<Work> works{base + kLayout.control};
-  Pipeline<C.stages> operands{base + kLayout.control, 1};
+  QuarterRing<C.stages, kLayout.stage_bytes> operands{base, {base + kLayout.control, 1}};  // with dO, Q or K
 
   FOVEAL_INLINE void initialise() const {
     works.initialise(1, 4 * C.warpgroups.consumers);
-    operands.initialise(1, 4 * C.warpgroups.consumers);
+    operands.stages.initialise(1, 4 * C.warpgroups.consumers);
   }
 
-  // A stage holds a quarter for each consumer, and 64 rows of a slice of dO, Q or K.
-  FOVEAL_INLINE Quarter quarter(int stage, int consumer) const {
-    return Quarter{base + stage * kLayout.stage_bytes}[consumer];
-  }
-  template <StripProduct P>
-  FOVEAL_INLINE Slice<P> slice(int stage) const {
-    return {quarter(stage, 2).base};
-  }
-
-  // Items of keys come first, as they are the longest. Slices of one tile run side by side, and share L2.
+  // A section's items go from the longest to the shortest, if a diagonal makes them differ: first the leading
+  // keys, and then the other keys evenly among the queries. Slices of one tile run side by side, and share
+  // L2.
   FOVEAL_INLINE void produce(int warp) {
     if (warp != 0) return;
     const Strip& strip = params.strip;
@@ -59,19 +49,29 @@ struct StripProductsBlock : BlockFrame<StripParams> {
     if (ptx::block_index() == 0) ptx::store(params.other_counter, 0);
     const int dv_slices = gradients.v ? slices_of(C.dim_v) : 0;
     const int key_slices = dv_slices + (gradients.k ? slices_of(C.dim) : 0);
-    const int key_items = strip.units * strip.slots() * key_slices;
     const Range query_slots = StripPlace<V>::query_slots(params);
-    const int span = gradients.q ? query_slots.end - query_slots.begin : 0;
-    const int items = key_items + strip.units * problem.group.value * span * slices_of(C.dim);
-    take_items(works, common.schedule, items, [&](int index) FOVEAL_LAMBDA {
-      if (index >= key_items) {
-        const int row = (index - key_items) / slices_of(C.dim);
-        produce_queries(row / span, query_slots.end - 1 - row % span, (index - key_items) % slices_of(C.dim));
-        return;
+    const int span = gradients.q ? greater(query_slots.end - query_slots.begin, 0) : 0;
+    const int group = problem.group.value;
+    const int unit_items = strip.slots() * key_slices + group * span * slices_of(C.dim);
+    take_items(works, common.schedule, strip.units * unit_items, [&](int place) FOVEAL_LAMBDA {
+      const auto [first_unit, units, index] = StripSection::of(strip, unit_items, place);
+      const int leading = strip.leading_slots * key_slices;
+      int keys_before = index;
+      if (const int later = index - units * leading; later >= 0) {
+        const int keys = strip.slots() * key_slices - leading;
+        const i64 share = i64{later} * keys;
+        const auto mixed = static_cast<int>(share / (unit_items - leading));
+        keys_before = units * leading + mixed;
+        if (share + keys < i64{mixed + 1} * (unit_items - leading)) {
+          const int row = (later - mixed) / slices_of(C.dim);
+          produce_queries(first_unit * group + row % (units * group),
+                          query_slots.end - 1 - row / (units * group), (later - mixed) % slices_of(C.dim));
+          return;
+        }
       }
-      const int unit = index / key_slices / strip.slots();
-      const int slot = strip.key_slots.begin + index / key_slices % strip.slots();
-      const int part = index % key_slices;
+      const int unit = first_unit + keys_before / key_slices % units;
+      const int slot = strip.key_slots.begin + keys_before / key_slices / units;
+      const int part = keys_before % key_slices;
       if (part < dv_slices) {
         produce_keys<StripProduct::kDv>(unit, slot, part);
       } else {
@@ -99,9 +99,10 @@ struct StripProductsBlock : BlockFrame<StripParams> {
       for (; !walk.done(); walk.next()) {
         const int query = walk.tile * kStripTile;
         works.publish({.live = true, .product = P, .valid = {0, sequence.q_len - query}});
-        load_tile<P>((kValues ? strip.weights : strip.gradients) +
-                         strip.offset(unit * group + member, place.first_query_slot + walk.tile, key_slot),
-                     corner(common, kValues ? kOut : kQ, batch, head, sequence.q_first + query, column));
+        operands.template load<kColumns<P>, false, C.query_halves>(
+            (kValues ? strip.weights : strip.gradients) +
+                strip.offset(unit * group + member, place.first_query_slot + walk.tile, key_slot),
+            corner(common, kValues ? kOut : kQ, batch, head, sequence.q_first + query, column));
       }
     }
     const View& view = kValues ? params.gradients.v : params.gradients.k;
@@ -143,6 +144,7 @@ struct StripProductsBlock : BlockFrame<StripParams> {
         .out = view.matrix<T>(batch, place.head) + (sequence.q_first + query) * view.row_stride + column,
         .sums = strip.dq_sums +
                 (strip.row(unit, query_slot) * slices_of(C.dim) + part) * kStripTile * slice_width(C.dim)};
+    const i64 row_offset = strip.offset(unit, query_slot, 0);
     for (int key_slot = here.begin; key_slot < here.end; ++key_slot) {
       const auto [visible, masked] = place.against(common, key_slot);
       if (!visible) continue;
@@ -150,28 +152,12 @@ struct StripProductsBlock : BlockFrame<StripParams> {
       work.masked_key = masked ? key : -1;
       work.valid = {sequence.keys.begin - key, sequence.keys.end - key};
       works.publish(work);
-      load_tile<StripProduct::kDq>(
-          strip.gradients + strip.offset(unit, query_slot, key_slot),
+      operands.template load<C.dim, true, C.query_halves>(
+          strip.gradients + (row_offset + i64{key_slot} * kStripTileBytes),
           corner(common, kK, batch, problem.group.quotient(place.head), sequence.kv_first + key, column));
     }
     work.closes = true;
     works.publish(work);
-  }
-
-  template <StripProduct P>
-  FOVEAL_INLINE void load_tile(const u8* tile, Corner from) {
-    FOVEAL_NO_UNROLL
-    for (int half = 0; half < 2; ++half, from.at.row += kGroupRows) {
-      operands.load(2 * kQuarterBytes + Slice<P>::kBytes, [&](int stage, u32 barrier) FOVEAL_LAMBDA {
-        FOVEAL_UNROLL
-        for (int consumer = 0; consumer < 2; ++consumer) {
-          const int number = P == StripProduct::kDq ? 2 * half + consumer : 2 * consumer + half;
-          ptx::load_bytes(quarter(stage, consumer).base, tile + number * kQuarterBytes, kQuarterBytes,
-                          barrier);
-        }
-        slice<P>(stage).load(from, barrier);
-      });
-    }
   }
 };
 
@@ -185,7 +171,7 @@ class StripProductsConsumer : StripProductsBlock<C, V> {
 
  public:
   FOVEAL_INLINE StripProductsConsumer(const Block& block, int warp)
-      : Block(block), warp_(warp), consumer_(warp / 4), reader_(block.operands) {}
+      : Block(block), warp_(warp), consumer_(warp / 4), reader_(block.operands.stages) {}
 
   FOVEAL_INLINE void run() {
     works.for_each([&](const Work& work) FOVEAL_LAMBDA {
@@ -212,10 +198,10 @@ class StripProductsConsumer : StripProductsBlock<C, V> {
     for (; !ptx::any(works.read().closes); works.wait_full()) {
       const Range valid = V.ragged ? uniform(works.read().valid) : Range{};
       FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < (kQueries ? 2 : C.query_halves); ++half) {
         const int stage = reader_.wait_full();
-        const auto left = this->quarter(stage, consumer_);
-        const auto right = this->template slice<P>(stage);
+        const auto left = this->operands.quarter(stage, consumer_);
+        const auto right = this->operands.template slice<Block::template kColumns<P>>(stage);
         if constexpr (V.ragged) right.zero_outside(valid, half * kGroupRows, consumer_);
         if (kQueries && V.masks_keys() && ptx::any(works.read().masked_key >= 0)) {
           const Work work = works.read();

@@ -4,6 +4,10 @@
 // One producer warp streams K and Q, then V and dO, in slabs of 64 columns. Each of two consumer warpgroups
 // owns 64 keys. It sums S and dP, transposed, over the slabs, and then takes 64 queries at a time through the
 // variant's hooks. Each warp sends its own rows off by the copy engine. Two spare warps draw dropout's bits.
+//
+// With heads up to 256, a tile's products are short beside the rest of its work. So where rows of tiles are
+// long, Q and dO stay in shared memory along them. That halves the loads, and as the consumers share no other
+// operand, they can take turns: one multiplies while the other makes P and dS.
 #pragma once
 
 #include "formula/gradient.cuh"
@@ -15,12 +19,14 @@ template <StripScoresConfig C, Variant V>
 struct StripScoresBlock : BlockFrame<StripParams> {
   static constexpr StripScoresLayout kLayout{C, V};
   static constexpr int kStatBytes = stat_planes(V) * kGroupRows * 4;  // of half a tile
+  static constexpr bool kKeeps = C.keeps_queries != 0;
+  static constexpr int kKeySlabs = ceil_div(C.dim, kGroupRows);
   static constexpr int kDropoutWarps = V.dropout ? 2 : 0;
 
   struct alignas(16) Work {
     int first_query, first_key;
     int batch, head;
-    bool live, needs_custom_mask;
+    bool live, needs_custom_mask, frees_queries;
     i64 offset;  // in the workspace
     Words2 stream;
     Sequence sequence;
@@ -28,24 +34,36 @@ struct StripScoresBlock : BlockFrame<StripParams> {
 
   const SharedTile<16, kGroupRows> out_tiles{base + kLayout.out};  // each warp's P, then its dS
   WorkQueue<Work> works{base + kLayout.control};
-  Pipeline<1> stats{base + kLayout.control, 1};
-  SlabRing<C.stages> operands{{base + kLayout.operands}, {base + kLayout.control, 2}};  // keys, then queries
+  Pipeline<C.stat_stages()> stats{base + kLayout.control, 1};
+  SlabRing<C.stages> operands{{base}, {base + kLayout.control, 2}};  // keys, then queries
+  // If queries are kept, these take the place of the ring's slabs.
+  const SharedTile<kStripTile, kGroupRows> query_slabs{base};
+  const SharedTile<kGroupRows, kGroupRows> key_slabs{query_slabs[C.slabs()].base};
+  Pipeline<kKeeps ? C.slabs() : 1> queries{base + kLayout.control, 4};
+  bool holds_queries = false;
 
   FOVEAL_INLINE void initialise() const {
     constexpr int kReaders = 4 * C.warpgroups.consumers;
     works.initialise(1, kReaders + kDropoutWarps);
     stats.initialise(1 + kDropoutWarps, kReaders);
-    operands.stages.initialise(1, kReaders);
+    operands.stages.initialise(1, kKeeps ? 4 : kReaders);
+    if constexpr (kKeeps) queries.initialise(1, kReaders);
   }
 
   // Of one half of the tile's queries. The bits are for the 16 keys from `key`.
-  FOVEAL_INLINE u32 statistics(int half) const { return base + kLayout.stats + half * kStatBytes; }
+  FOVEAL_INLINE u32 statistics(int half) const {
+    return base + kLayout.stats + (2 * stats.stage() + half) * kStatBytes;
+  }
   FOVEAL_INLINE u32 keep_bits(int half, int key) const {
-    return base + kLayout.keep + (half * kStripTile + key) * (kGroupRows / 8);
+    return base + kLayout.keep + ((2 * stats.stage() + half) * kStripTile + key) * (kGroupRows / 8);
   }
 
   FOVEAL_INLINE void produce(int warp) {
-    if (warp == 0) find_work();
+    if (warp == 0) {
+      take_tiles<V, kKeeps>(works, params,
+                            [&](int unit, int query_slot, int key_slot, bool goes_on)
+                                FOVEAL_LAMBDA { produce_tile(unit, query_slot, key_slot, goes_on); });
+    }
     if constexpr (V.dropout) {
       if (warp >= 2) draw_keep_bits();
     }
@@ -66,28 +84,7 @@ struct StripScoresBlock : BlockFrame<StripParams> {
     });
   }
 
-  FOVEAL_INLINE void find_work() {
-    const Strip& strip = params.strip;
-    if (ptx::block_index() == 0) ptx::store(params.other_counter, 0);
-    const Range query_slots = seeing_slots();
-    const int span = query_slots.end - query_slots.begin;
-    const int items = strip.units * problem.group.value * span * strip.slots();
-    take_items(works, common.schedule, items, [&](int index) FOVEAL_LAMBDA {
-      const int row = index / strip.slots();
-      produce_tile(row / span, query_slots.begin + row % span, strip.key_slots.begin + index % strip.slots());
-    });
-  }
-
-  // Where all sequences are alike, a window leaves few tiles of queries to look at.
-  FOVEAL_INLINE Range seeing_slots() const {
-    if constexpr (V.ragged) return StripPlace<V>::query_slots(params);
-    const Range keys{params.strip.key_slots.begin * kStripTile, params.strip.key_slots.end * kStripTile};
-    const auto slots =
-        Walk<false>::over(sequence_of<Lengths::kFixed>(problem, 0).queries_of_any(keys), kStripTile, nullptr);
-    return {slots.tile, slots.end};
-  }
-
-  FOVEAL_INLINE void produce_tile(int unit, int query_slot, int key_slot) {
+  FOVEAL_INLINE void produce_tile(int unit, int query_slot, int key_slot, bool goes_on) {
     const auto place = StripPlace<V>::of_queries(params, unit, query_slot);
     const auto [visible, needs_custom_mask] = place.against(common, key_slot);
     if (!visible) return;
@@ -95,24 +92,50 @@ struct StripScoresBlock : BlockFrame<StripParams> {
     const int query = place.tile * kStripTile;
     const int key = (key_slot - place.first_key_slot) * kStripTile;
     const Words2 stream = V.dropout ? stream_of(problem, place.batch, place.head) : Words2{};
-    works.publish({query, key, place.batch, place.head, true, needs_custom_mask,
+    const bool keeps = kKeeps && goes_on && place.against(common, key_slot + 1).visible;
+    works.publish({query, key, place.batch, place.head, true, needs_custom_mask, !keeps,
                    params.strip.offset(unit, query_slot, key_slot), stream, sequence});
 
     const BatchIndex batch = batch_index<V>(problem, place.batch);
     const int kv_head = problem.group.quotient(place.head);
-    operands.template load<C.dim>(corner(common, kK, batch, kv_head, sequence.kv_first + key),
-                                  corner(common, kQ, batch, place.head, sequence.q_first + query));
-    if constexpr (C.uses_ds != 0) {
-      operands.template load<C.dim_v>(corner(common, kV, batch, kv_head, sequence.kv_first + key),
-                                      corner(common, kOut, batch, place.head, sequence.q_first + query));
+    const auto of_keys = [&](Input input) FOVEAL_LAMBDA {
+      return corner(common, input, batch, kv_head, sequence.kv_first + key);
+    };
+    const auto of_queries = [&](Input input) FOVEAL_LAMBDA {
+      return corner(common, input, batch, place.head, sequence.q_first + query);
+    };
+    if constexpr (kKeeps) {
+      FOVEAL_NO_UNROLL
+      for (int consumer = 0; consumer < 2; ++consumer) {
+        load_turn<C.dim>(of_keys(kK), of_queries(kQ), consumer);
+        if constexpr (C.uses_ds != 0) load_turn<C.dim_v>(of_keys(kV), of_queries(kOut), consumer);
+        if (consumer == 0) load_stats(place);
+      }
+      holds_queries = keeps;
+    } else {
+      operands.template load<C.dim>(of_keys(kK), of_queries(kQ));
+      if constexpr (C.uses_ds != 0) operands.template load<C.dim_v>(of_keys(kV), of_queries(kOut));
+      load_stats(place);
     }
-    const i64 first = params.tiles.first(problem, V.ragged && problem.packed(), sequence, place.batch,
-                                         place.head, kGroupRows);
-    load_stats(first + 2 * place.tile, query + kGroupRows < sequence.q_rows);
+  }
+
+  template <int Depth>
+  FOVEAL_INLINE void load_turn(Corner of_keys, Corner of_queries, int consumer) {
+    of_keys.at.row += consumer * kGroupRows;
+    FOVEAL_NO_UNROLL
+    for (int column = 0; column < Depth; column += kGroupRows) {
+      of_keys.at.column = of_queries.at.column = column;
+      if (consumer == 0 && !holds_queries) load_next(queries, query_slabs, of_queries);
+      load_next(operands.stages, key_slabs, of_keys);
+    }
   }
 
   // A half past the sequence's end is masked, and takes the other's statistics in place of garbage.
-  FOVEAL_INLINE void load_stats(i64 tile, bool has_second_half) {
+  FOVEAL_INLINE void load_stats(const StripPlace<V>& place) {
+    const i64 tile = params.tiles.first(problem, V.ragged && problem.packed(), place.sequence, place.batch,
+                                        place.head, kGroupRows) +
+                     2 * place.tile;
+    const bool has_second_half = place.tile * kStripTile + kGroupRows < place.sequence.q_rows;
     stats.load(2 * kStatBytes, [&](int /*stage*/, u32 barrier) FOVEAL_LAMBDA {
       const float* const first = params.tiles.stats + tile * (kStatBytes / 4);
       ptx::load_bytes(statistics(0), first, kStatBytes, barrier);
@@ -135,22 +158,23 @@ class StripScoresConsumer : StripScoresBlock<C, V> {
       : Block(block), warp_(warp), consumer_(warp / 4), reader_(block.operands.stages) {}
 
   FOVEAL_INLINE void run() {
+    if (Block::kKeeps && consumer_ == 1) reader_.skip(C.slabs());
     works.for_each([&](const Work& work) FOVEAL_LAMBDA {
       Fragment<kStripTile> scores;
       Fragment<kStripTile> products;
       define(scores);
       define(products);
-      multiply<C.dim>(scores, work);
-      if constexpr (C.uses_ds != 0) {
-        multiply<C.dim_v>(products, work);
-        reader_.finish(scores, products);
+      if constexpr (Block::kKeeps) {
+        take_turn(scores, products, ptx::any(work.frees_queries));
       } else {
-        reader_.finish(scores);
-        products.clear();
+        multiply<C.dim>(scores, work);
+        if constexpr (C.uses_ds != 0) multiply<C.dim_v>(products, work);
+        reader_.finish(scores, products);
       }
+      if constexpr (C.uses_ds == 0) products.clear();
       stats.wait_full();
       FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < C.query_halves; ++half) {
         Half weights = half_of_tile(scores, half);
         Half gradient = half_of_tile(products, half);
         differentiate(weights, gradient, half);
@@ -158,6 +182,7 @@ class StripScoresConsumer : StripScoresBlock<C, V> {
       }
       stats.release_after_loads();
     });
+    turns_.close();
     ptx::wait_stores_read<0>();
   }
 
@@ -168,6 +193,29 @@ class StripScoresConsumer : StripScoresBlock<C, V> {
     const Range valid_keys = uniform({keys.begin - work.first_key, keys.end - work.first_key});
     const Range valid_queries = uniform({0, work.sequence.q_len - work.first_query});
     this->operands.template multiply<V, Depth>(sums, reader_, consumer_, valid_keys, valid_queries);
+  }
+
+  FOVEAL_INLINE void take_turn(Fragment<kStripTile>& scores, Fragment<kStripTile>& products, bool frees) {
+    static_assert(!V.ragged && C.warpgroups.take_turns != 0);
+    auto queries = this->queries;  // it moves on only once they are freed
+    turns_.wait();
+    FOVEAL_UNROLL
+    for (int slab = 0; slab < C.slabs(); ++slab) {
+      queries.wait_full();
+      const auto keys = this->key_slabs[reader_.wait_full()];
+      start_product<T, kGroupRows>(slab < Block::kKeySlabs ? scores : products, keys.depth_across(),
+                                   this->query_slabs[slab].depth_across(),
+                                   slab != 0 && slab != Block::kKeySlabs);
+      if (slab + 1 == C.slabs()) turns_.pass();
+      reader_.product_started();
+      if (frees && slab > 0) queries.release_previous();
+      queries.advance();
+    }
+    reader_.finish(scores, products);
+    reader_.skip(C.slabs());
+    if (!frees) return;
+    queries.release_previous();
+    this->queries = queries;
   }
 
   // From S and dP to P after dropout and dS.
@@ -217,6 +265,7 @@ class StripScoresConsumer : StripScoresBlock<C, V> {
 
   const int warp_, consumer_;  // counted among the consumers
   OperandReader<C.stages> reader_;
+  const Turns<C.warpgroups> turns_{consumer_};
 };
 
 template <StripScoresConfig C, Variant V, class Functions>
