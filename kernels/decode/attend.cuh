@@ -24,10 +24,17 @@ class WarpWorker : public Worker<C, V, Functions, Math> {
   FOVEAL_INLINE bool attend(u32 ring) {
     const Range keys{ptx::uniform(work_.keys.begin), ptx::uniform(work_.keys.end)};
     Loader<C, V> loader = this->loader_of(keys);
+    typename Math::Queries q;
+    const T* rows[] = {this->query_at(places_[0]), this->query_at(places_[1])};
+    if constexpr (waits_late(C, V)) {
+      // A use that the compiler cannot drop, so that the addresses are made before the wait.
+      if (ptx::any(rows[0] == nullptr || rows[1] == nullptr || loader.is_null())) ptx::pause();
+      ptx::wait_for_previous_kernel();
+    }
+    load_queries(q, rows);  // first, or they would queue behind the keys
     FOVEAL_NO_UNROLL
     for (int stage = 0; stage < C.stages - 1; ++stage) loader.load(ring + stage * C.stage_bytes());
-    typename Math::Queries q;
-    load_queries(q);
+    scale_queries(q);
     this->start(keys);
     const bool has_rows = ptx::any(places_[0].exists);
 
@@ -60,16 +67,21 @@ class WarpWorker : public Worker<C, V, Functions, Math> {
     Math::add_values(out_, weights, stage);
   }
 
-  FOVEAL_INLINE void load_queries(typename Math::Queries& q) {
+  static FOVEAL_INLINE void load_queries(typename Math::Queries& q, const T* (&rows)[2]) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const T* const row_start = this->query_at(places_[half]);
       FOVEAL_UNROLL
       for (int pair = 0; pair < Math::kDepth / 8; ++pair) {
         const int column = Math::pair_column(pair);
         const bool inside = C.dim == Math::kDepth * C.slices || column < C.dim;
-        q.at[2 * pair + half] = inside ? ptx::load(reinterpret_cast<const u32*>(row_start + column)) : 0;
+        q.at[2 * pair + half] = inside ? ptx::load(reinterpret_cast<const u32*>(rows[half] + column)) : 0;
       }
+    }
+  }
+
+  FOVEAL_INLINE void scale_queries(typename Math::Queries& q) {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
       rows_[half].unit *= this->unit(params_.problem.cache.k_scale);
       if constexpr (!kSame<T, OperandOf<C, V>>) rows_[half].unit *= to_float16(q, half);
     }

@@ -107,6 +107,7 @@ class Loader {
     ptx::commit_copies();
   }
 
+  FOVEAL_INLINE bool is_null() const { return k_ == nullptr || v_ == nullptr; }
   FOVEAL_INLINE bool is_done() const { return left_.empty(); }
   // Whether one of this lane's pages does not exist.
   FOVEAL_INLINE bool is_lost() const { return lost_; }

@@ -13,6 +13,12 @@
 
 namespace foveal::decode {
 
+// If finding the work reads no memory, it overlaps the kernel before. The worker then waits at its first
+// load.
+FOVEAL_INLINE constexpr bool waits_late(const Config& c, const Variant& v) {
+  return c.cutting == kJoined && !v.ragged && !v.alibi && c.selects == 0 && c.paged == 0;
+}
+
 // `Math` says which columns of the output a lane holds, and how its rows are written.
 template <Config C, Variant V, class Functions, class Math>
 class Worker {
@@ -232,17 +238,6 @@ class Worker {
   Fragment<Math::kWidth> out_;
 };
 
-// Reads the parameters that a worker will need, while the kernel before still runs. A short kernel would else
-// spend much of its time on misses in the constant cache.
-FOVEAL_INLINE void touch_parameters(const Params& params) {
-  const Problem& problem = params.problem;
-  const auto ends = [](const View& view)
-                        FOVEAL_LAMBDA { return reinterpret_cast<u64>(view.data) + view.row_stride; };
-  const u64 sum = ends(problem.q) + ends(problem.k) + ends(problem.v) + ends(problem.sinks) +
-                  ends(problem.out) + ends(problem.lse) + ends(problem.lse_residual);
-  if (sum == (params.factors.scale < 0 ? 1 : 2)) ptx::pause();  // a use that the compiler cannot drop
-}
-
 // The prompts' kernel runs beside this one, and does not wait. So it may start only when the kernel before
 // has ended, and its counter is zero.
 FOVEAL_INLINE void let_prompts_start(int* counter) {
@@ -261,8 +256,6 @@ template <Config C, Variant V, class Kind, class... Kept>
 FOVEAL_INLINE void run_workers(const Params& params, Kept&... kept) {
   static_assert(C.warps == 1 || C.workers == 1);
   constexpr bool kJoins = C.cutting == kJoined;
-  // If finding the work reads no memory, it can overlap the kernel before.
-  constexpr bool kWaitsLate = kJoins && !V.ragged && !V.alibi && C.selects == 0;
   const Splitting& splitting = params.splitting;
   const Divisor& groups = params.packing.groups;
   const int in_block = C.workers == 1 ? 0 : ptx::uniform(ptx::thread_index() / 32);
@@ -271,8 +264,7 @@ FOVEAL_INLINE void run_workers(const Params& params, Kept&... kept) {
   const int group = groups.remainder(number);
   const bool has_prompts = V.ragged && params.counter != nullptr;
   if (!has_prompts) ptx::let_next_kernel_start();
-  if constexpr (kJoins) touch_parameters(params);
-  if constexpr (!kWaitsLate) ptx::wait_for_previous_kernel();
+  if constexpr (!waits_late(C, V)) ptx::wait_for_previous_kernel();
   if (has_prompts) let_prompts_start(params.counter);
   if (partition >= splitting.partitions) return;
   for (int slot = 0; !kJoins && slot < splitting.slots && ptx::thread_index() % (32 * C.warps) == 0; ++slot) {
@@ -283,7 +275,6 @@ FOVEAL_INLINE void run_workers(const Params& params, Kept&... kept) {
   FOVEAL_NO_UNROLL
   for (Work work; ptx::any(splits.next(work));) {
     Kind worker(params, work, group, kept...);
-    if constexpr (kWaitsLate) ptx::wait_for_previous_kernel();
     const bool spoiled = worker.attend(ptx::shared_base() + in_block * C.ring_bytes());
     if constexpr (kJoins) {
       worker.leave_in_ring(in_block);
