@@ -55,6 +55,33 @@ struct Fragment {
   }
 };
 
+// Which of a lane's scores are visible, for each of its rows. Bit 0 of a word is the lane's first column in a
+// run of 32.
+template <int Columns>
+struct VisibleBits {
+  static constexpr int kWords = ceil_div(Columns, 32);
+  u32 at[2 * kWords];  // [run, row]
+
+  // By the whole warp.
+  FOVEAL_INLINE bool hides_any() const {
+    constexpr u32 kOwn = 0x03030303;
+    u32 all = kOwn;
+    FOVEAL_UNROLL
+    for (int w = 0; w < kWords; ++w) all &= (at[2 * w] & at[2 * w + 1]) | ~bits_below(Columns - 32 * w);
+    return ptx::any(all != kOwn);
+  }
+  FOVEAL_INLINE void hide_others(Fragment<Columns>& scores) const {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      FOVEAL_UNROLL
+      for (int e = 0; e < Columns / 2; ++e) {
+        if (half_of(e) == half && (at[e / 16 * 2 + half] >> column_of(e) % 32 & 1) == 0)
+          scores[e] = -ptx::infinity();
+      }
+    }
+  }
+};
+
 // Sets each s[e] to `step(e, s[e], other[e])`. Unless Unroll is 0 that is a real loop, of Unroll elements a
 // turn. Only local memory can be indexed at run time, so the fragments then pass through it.
 template <int Unroll, class Values, class Step>

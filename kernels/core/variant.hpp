@@ -31,6 +31,7 @@ struct Variant {
   bool mapped = false;  // a tile map says which tiles to skip
   bool mask_tensor = false;
   bool mask_by_query = false, mask_unit_columns = false;  // as for a bias
+  bool mask_in_runs = false;                              // its rows are whole, aligned runs of 16 bytes
   // Scores are scaled before the row maximum is taken, and the maximum is subtracted before the change of
   // base. Otherwise one FMA does it all, which needs a positive scale and scores of moderate size.
   bool exact_scores = false;

@@ -30,8 +30,10 @@ struct FunctionArguments {
 struct NoFunctions {
   static constexpr bool kMask = false;
   static constexpr bool kSelects = false;  // the problem has a Selection
-  // Above 0, `mask` is the AND of a BoxMask and of `mask_beside_boxes`, which has the same parameters.
+  // With either of these, `mask` is the AND of a quicker form and of `rest_of_mask`, which has the same
+  // parameters. The form is a BoxMask, or `query_label(arguments, b, h, i) == key_label(arguments, b, h, j)`.
   static constexpr int kBoxAxes = 0;
+  static constexpr bool kLabels = false;
   static constexpr bool kScore = false;
   static constexpr bool kCapturedGradients = false;
   // How many scores a loop over a fragment takes in one turn; 0 is all of them.

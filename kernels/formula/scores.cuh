@@ -11,6 +11,8 @@
 #include "formula/formula.cuh"
 #include "formula/functions.hpp"
 #include "masks/boxes.hpp"
+#include "masks/labels.cuh"
+#include "masks/runs.cuh"
 #include "masks/selection.hpp"
 #include "masks/sums.cuh"
 
@@ -98,7 +100,11 @@ class ScoreHooks {
   // Hides what the selection, the mask tensor and the mask function hide.
   FOVEAL_INLINE void mask_custom(Scores& s) const {
     if constexpr (Functions::kSelects) mask_unselected(s);
-    if constexpr (V.mask_tensor) {
+    if constexpr (V.mask_in_runs && !Transposed && Columns % 16 == 0) {
+      const View& mask = problem_.mask;
+      read_runs<Columns>(mask, mask.matrix<const u8>(batch_index(), head_), row_, column_ - lane_column())
+          .hide_others(s);
+    } else if constexpr (V.mask_tensor) {
       visit<const u8, V.mask_by_query, V.mask_unit_columns>(
           problem_.mask, [&](int e, const u8* at, bool inside) FOVEAL_LAMBDA {
             s[e] = ptx::load_if(inside, at) == 0 ? -ptx::infinity() : s[e];
@@ -106,10 +112,18 @@ class ScoreHooks {
     }
     if constexpr (Functions::kBoxAxes > 0) {
       mask_far_boxes(s);
-      mask_by<Functions::mask_beside_boxes>(s);
+      mask_by<Functions::rest_of_mask>(s);
+    } else if constexpr (Functions::kLabels) {
+      const VisibleBits<Columns> equal = labels().template equal<Columns, Transposed>(row_, column_);
+      if (equal.hides_any()) equal.hide_others(s);
+      mask_by<Functions::rest_of_mask>(s);
     } else if constexpr (Functions::kMask) {
       mask_by<Functions::mask>(s);
     }
+  }
+
+  FOVEAL_INLINE auto labels() const {
+    return Labels<Functions>(arguments_, origin_of<V.lengths()>(problem_, sequence_, batch_, head_));
   }
 
   // Makes Q·K or dO·V what it would be if the keys that a KeyMask hides were zeros.
@@ -254,11 +268,15 @@ class ScoreHooks {
     const int queries = (query_stride == 0 ? kUnbounded : view.rows) - query(0);
     const int keys = (key_stride == 0 ? kUnbounded : view.columns) - key(0);
     T* const corner = view.matrix<T>(batch_index(), head_) + query(0) * query_stride + key(0) * key_stride;
+    T* lower = corner + 8 * query_stride;
+    // Else each of that row's columns gets a 64-bit sum of its own, in place of a constant offset.
+    constexpr bool kByRow = !Transposed && ByQuery && UnitColumns;
+    if constexpr (kByRow) ptx::pin(lower);
     FOVEAL_UNROLL
     for (int e = 0; e < kSize; ++e) {
       const int down = Transposed ? column_of(e) : 8 * half_of(e);
       const int across = Transposed ? 8 * half_of(e) : column_of(e);
-      use(e, corner + down * query_stride + across * key_stride,
+      use(e, (kByRow && down != 0 ? lower : corner + down * query_stride) + across * key_stride,
           (!ByQuery || down < queries) && across < keys);
     }
   }

@@ -190,6 +190,22 @@ std::vector<int> Program::gradient_roots() const {
   return roots;
 }
 
+int Program::comparison_of_labels() const {
+  const auto is_label = [](const Node& node) {
+    const bool of_one_side = node.varies() == Varies::kByQuery || node.varies() == Varies::kByKey;
+    return of_one_side && node.type == Type::kInteger && (node.op == Op::kLoad || node.op == Op::kFloorDiv);
+  };
+  std::vector<bool> is_term(nodes.size());
+  is_term[result] = true;
+  for (int n = result; n >= 0; --n) {
+    const Node& node = nodes[n];
+    if (!is_term[n] || node.type != Type::kBool || node.varies() != Varies::kByScore) continue;
+    if (node.op == Op::kEq && is_label(operand(node, 0)) && is_label(operand(node, 1))) return n;
+    if (node.op == Op::kMin) is_term[node.operand[0]] = is_term[node.operand[1]] = true;
+  }
+  return -1;
+}
+
 std::vector<int> Program::frontier(Varies side) const {
   std::vector<bool> read(nodes.size());
   read[result] = true;

@@ -50,7 +50,8 @@ std::string read(const Captured& tensor, Position position) {
 
 class Printer {
  public:
-  explicit Printer(const Program& program) : program_(program) {}
+  // Node `assumed`, if any, is taken to be true.
+  explicit Printer(const Program& program, int assumed = -1) : program_(program), assumed_(assumed) {}
 
   // Statements that compute `roots`.
   std::string values(const std::vector<int>& roots) const {
@@ -60,7 +61,7 @@ class Printer {
       const Node& node = program_.nodes[n];
       if (needed[n])
         text += sentence("    [[maybe_unused]] const ", value_type(node), " ", value(n), " = ",
-                         expression(node), ";\n");
+                         n == assumed_ ? "true" : expression(node), ";\n");
     }
     return text;
   }
@@ -266,12 +267,40 @@ class Printer {
   }
 
   const Program& program_;
+  int assumed_;
 };
+
+constexpr const char* kPosition = "int b, int h, int i, int j";
+
+// The members that split a mask into a quicker form and the rest, if it has one.
+std::string print_quicker_form(const Program& mask) {
+  const auto rest = [](const std::string& body) {
+    return sentence("  static FOVEAL_INLINE bool rest_of_mask(const FunctionArguments& a, ", kPosition,
+                    ") {\n", body, "  }\n");
+  };
+  if (mask.box_axes > 0) {
+    return sentence(
+        "  static constexpr int kBoxAxes = ", mask.box_axes, ";\n",
+        rest(mask.beside_grid < 0 ? "    return true;\n" : Printer(mask).returning(mask.beside_grid)));
+  }
+  const int comparison = mask.comparison_of_labels();
+  if (comparison < 0) return "";
+  const Node& equal = mask.nodes[comparison];
+  const char* const type =
+      value_type(Type::kInteger, mask.operand(equal, 0).wide || mask.operand(equal, 1).wide);
+  std::string text = "  static constexpr bool kLabels = true;\n";
+  for (const int label : {equal.operand[0], equal.operand[1]}) {
+    const bool of_key = mask.nodes[label].varies() == Varies::kByKey;
+    text += sentence("  static FOVEAL_INLINE ", type, of_key ? " key" : " query",
+                     "_label(const FunctionArguments& a, int b, int h, int ", of_key ? "j" : "i", ") {\n",
+                     Printer(mask).returning(label), "  }\n");
+  }
+  return text + rest(Printer(mask, comparison).returning(mask.result));
+}
 
 }  // namespace
 
 std::string print_functions(const Program* mask, const Program* score, bool selects) {
-  constexpr const char* kPosition = "int b, int h, int i, int j";
   std::string text =
       "#include \"masks/generated.cuh\"\n\nnamespace foveal {\nstruct Functions : NoFunctions {\n";
   if (selects) text += "  static constexpr bool kSelects = true;\n";
@@ -279,13 +308,7 @@ std::string print_functions(const Program* mask, const Program* score, bool sele
     text += sentence("  static constexpr bool kMask = true;\n",
                      Printer(*mask).unrolling("kMaskUnroll", {mask->result}),
                      "  static FOVEAL_INLINE bool mask(const FunctionArguments& a, ", kPosition, ") {\n",
-                     Printer(*mask).returning(mask->result), "  }\n");
-  }
-  if (mask != nullptr && mask->box_axes > 0) {
-    text += sentence(
-        "  static constexpr int kBoxAxes = ", mask->box_axes, ";\n",
-        "  static FOVEAL_INLINE bool mask_beside_boxes(const FunctionArguments& a, ", kPosition, ") {\n",
-        mask->beside_grid < 0 ? "    return true;\n" : Printer(*mask).returning(mask->beside_grid), "  }\n");
+                     Printer(*mask).returning(mask->result), "  }\n", print_quicker_form(*mask));
   }
   if (score != nullptr) {
     const std::string real = value_type(score->nodes[score->result]);

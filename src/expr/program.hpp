@@ -118,6 +118,9 @@ struct Program {
   }
   // Whether it reads a tensor at a place that changes in that way.
   bool looks_up(Varies by) const;
+  // A term of a mask's AND that says a query's label equals a key's, or -1. Labels are read from a tensor, or
+  // are quotients, so that neighbours are likely to have the same.
+  int comparison_of_labels() const;
   // Which nodes `roots` need, themselves included.
   std::vector<bool> needed_by(const std::vector<int>& roots) const;
   // The roots of the backward pass: the derivative, the terms and their indices.

@@ -41,7 +41,7 @@ class DecodePass {
 
     // These kernels have one form for each of the following.
     variant_.exact_scores = true;
-    variant_.mask_unit_columns = false;
+    variant_.mask_unit_columns = variant_.mask_in_runs = false;
     for (BiasKind& bias : variant_.bias) bias = {bias.type};
   }
 

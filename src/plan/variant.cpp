@@ -1,5 +1,7 @@
 #include "plan/variant.hpp"
 
+#include "plan/copy.hpp"
+
 #include <algorithm>
 #include <climits>
 
@@ -55,6 +57,8 @@ Variant variant_of(const Call& call) {
   variant.mask_tensor = static_cast<bool>(problem.mask);
   variant.mask_by_query = problem.mask.row_stride != 0;
   variant.mask_unit_columns = problem.mask.column_stride == 1;
+  variant.mask_in_runs = variant.mask_by_query && problem.mask.columns % 16 == 0 &&
+                         is_aligned(problem.mask, Extents::of_scores(problem, problem.mask));
   variant.options = problem.options();
   variant.alibi = static_cast<bool>(problem.alibi_slopes);
   variant.sinks = static_cast<bool>(problem.sinks);

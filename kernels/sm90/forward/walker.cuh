@@ -44,6 +44,8 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
     } else if constexpr (C.skips_first_tiles != 0) {
       const int own_begin = ptx::uniform(lesser(sequence.keys_of_any(queries).begin / kTileKv, own_end_ - 1));
       skip_tiles(lesser(own_begin, walk_.end - 1));
+    } else if constexpr (Functions::kLabels && C.tile_queries() > kGroupRows) {
+      if (walk_.needs_custom_mask()) skip_other_labels(queries);
     }
     return !walk_.done();
   }
@@ -68,6 +70,19 @@ class KeyWalker : protected ForwardBlock<C, V, Params> {
       if constexpr (Block::kStreamsBias) skip(bias);
       if constexpr (V.stages_bias()) skip(this->key_bias);
       skip(v);
+    }
+  }
+
+  // A tile of queries may start in an earlier document than this consumer's. The last tile is never skipped,
+  // since it gives the rows their zeros.
+  FOVEAL_INLINE void skip_other_labels(Range queries) {
+    const auto labels = hooks().labels();
+    const auto own = labels.span_of(queries);
+    while (!labels.template meet<kTileKv>(own, first_key())) {
+      auto next = walk_;
+      next.next();
+      if (next.tile >= lesser(walk_.end, own_end_)) break;
+      skip_tiles(walk_.tile + 1);
     }
   }
 
