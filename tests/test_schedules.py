@@ -67,6 +67,26 @@ def test_equal_items_may_come_from_a_counter(scheduled):
         check(*qkv)
 
 
+def test_a_counter_is_zeroed_by_a_kernel_that_runs_beside_attention(scheduled):
+    qkv = scheduled.qkv(3, 400, heads=4)
+    lengths = torch.tensor([400, 90, 260])
+    assert "zero_counter" in str(foveal.explain(*qkv, kv_lens=lengths))
+    check(*qkv, kv_lens=lengths, wanted=())
+
+
+@pytest.mark.parametrize("orders", [0, 1])
+def test_the_kernels_for_each_gradient_run_side_by_side(scheduled, orders):
+    q, k, v = (x.requires_grad_() for x in scheduled.qkv(1, 520, heads=3, dim=64))
+    with overridden({"backward.separate_dq": 1, "backward.separate_dv": 1, "schedule.orders": orders}):
+        last = foveal.explain(q, k, v, causal=True).backward.kernels[-3:]
+        assert [name.split("_f16")[0].removeprefix("foveal_sm90_") for name in last] == [
+            "backward_dv",
+            "backward",
+            "backward_dq",
+        ]
+        check(q.detach(), k.detach(), v.detach(), causal=True)
+
+
 def test_the_sums_of_items_that_are_cut_start_at_zero(backend):
     backend.only_on("emulator")
     with emulator.installed(multiprocessors=6):

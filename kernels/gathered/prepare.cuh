@@ -8,7 +8,8 @@ namespace foveal::gathered {
 
 template <int DimV, Variant V>
 FOVEAL_INLINE void prepare_backward(const QueryPassParams& params) {
-  prepare_queries<kStatisticsTile, DimV, V>(params, [](const auto& /*tile*/) {});  // dQ has no sums
+  prepare_queries<kStatisticsTile, DimV, V>(params,
+                                            [](const auto& /*tile*/, int /*threads*/) {});  // dQ has no sums
 }
 
 }  // namespace foveal::gathered

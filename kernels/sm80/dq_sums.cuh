@@ -59,10 +59,10 @@ struct DqSums {
 
 template <BackwardConfig C, Variant V>
 FOVEAL_INLINE void prepare_backward(const QueryPassParams& params) {
-  prepare_queries<C.tile_q, C.dim_v, V>(params, [&](const auto& tile) FOVEAL_LAMBDA {
+  prepare_queries<C.tile_q, C.dim_v, V>(params, [&](const auto& tile, int threads) FOVEAL_LAMBDA {
     if constexpr (C.sums_dq()) {
       auto* const sums = reinterpret_cast<Floats4*>(DqSums<C>(params.tiles, tile.number).tile);
-      for (int n = ptx::thread_index(); n < C.dq_tile_floats() / 4; n += kQueryPassThreads)
+      for (int n = ptx::thread_index(); n < C.dq_tile_floats() / 4; n += threads)
         ptx::store(sums + n, Floats4{});
     }
   });
@@ -72,7 +72,7 @@ FOVEAL_INLINE void prepare_backward(const QueryPassParams& params) {
 template <BackwardConfig C, Variant V>
 FOVEAL_INLINE void finish_dq(const QueryPassParams& params) {
   using Sums = DqSums<C>;
-  constexpr int kWarps = kQueryPassThreads / 32;
+  constexpr int kWarps = kFinishThreads / 32;
   constexpr int kSquares = C.tile_q / 16 * Sums::kColumnBlocks;
   constexpr int kRounds = ceil_div(kSquares, kWarps);
   ptx::wait_for_previous_kernel();

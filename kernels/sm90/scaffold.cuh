@@ -41,10 +41,9 @@ FOVEAL_INLINE void run_block(const Params& params) {
   for (int input = 0; input < Block::kMaps && ptx::thread_index() == 32; ++input)
     ptx::prefetch_map(params.common.maps[input]);
   ptx::sync_block();
-  if (!params.common.schedule.runs_beside) ptx::wait_for_previous_kernel();
-  // Blocks that are started early land wherever there is room, and short calls then take up to a tenth
-  // longer.
-  if constexpr (V.cached) ptx::let_next_kernel_start();
+  const Schedule& schedule = params.common.schedule;
+  if (schedule.overlap == Overlap::kNone) ptx::wait_for_previous_kernel();
+  if (schedule.lets_next_start && schedule.overlap != Overlap::kFirstItem) ptx::let_next_kernel_start();
   const int warp = ptx::uniform(ptx::thread_index() / 32);
   if constexpr (requires { block.has_work(); }) {
     if (!block.has_work()) return;
@@ -53,7 +52,7 @@ FOVEAL_INLINE void run_block(const Params& params) {
     ptx::shrink_registers<T.producer_registers>();
     block.produce(warp);
     // The next kernel waits for this one alone. The other blocks make room for those that have yet to start.
-    if (V.cached && params.common.schedule.runs_beside && ptx::block_index() + 1 == ptx::block_count())
+    if (schedule.overlap == Overlap::kWhole && ptx::block_index() + 1 == ptx::block_count())
       ptx::wait_for_previous_kernel();
     return;
   }
@@ -84,14 +83,19 @@ FOVEAL_INLINE int next_item(const Schedule& schedule, int index) {
 }
 
 // By the producer warp: calls `take(index)` for the block's part of `items`, and then says that no work is
-// left. `AllCounted`: even its first item comes from the counter.
+// left. `AllCounted`: even its first item comes from the counter. So it does where the block may start late.
 template <bool AllCounted = false, class Work, class Take>
 FOVEAL_INLINE void take_items(WorkQueue<Work>& works, const Schedule& schedule, int items, Take take) {
+  const bool all_counted = AllCounted || (schedule.overlap == Overlap::kWhole && schedule.counter != nullptr);
   const auto after = [&](int place) FOVEAL_LAMBDA {
-    ptx::wait_for_previous_kernel();  // which may have run beside this one so far, and made the order
-    return AllCounted ? take_ticket(schedule.counter) : next_item(schedule, place);
+    if (schedule.overlap == Overlap::kFirstItem) {
+      ptx::wait_for_previous_kernel();
+      if (schedule.lets_next_start) ptx::let_next_kernel_start();
+    }
+    return next_item(schedule, place) - (all_counted ? ptx::block_count() : 0);
   };
-  for (int place = AllCounted ? after(0) : ptx::block_index(); place < items; place = after(place)) {
+  for (int place = all_counted && items > 0 ? after(0) : ptx::block_index(); place < items;
+       place = after(place)) {
     const int behind = place - schedule.first_ordered;
     take(ptx::uniform(behind < 0 ? place : ptx::load(schedule.order + behind)));
   }

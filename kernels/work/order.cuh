@@ -93,4 +93,11 @@ FOVEAL_INLINE void order_items(const OrderParams& params) {
   }
 }
 
+// For a schedule that keeps its order. Unlike a memset, this too can run beside the attention kernel.
+FOVEAL_INLINE void zero_counter(const CounterParams& params) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  if (ptx::thread_index() == 0) ptx::store(params.counter, 0);
+}
+
 }  // namespace foveal

@@ -24,4 +24,8 @@ struct OrderParams {
   int* order;
 };
 
+struct CounterParams {
+  int* counter;
+};
+
 }  // namespace foveal

@@ -53,57 +53,53 @@ template <int DimV, int TileQ, Variant V>
 FOVEAL_INLINE void multiply_rows(const QueryPassParams& params, const QueryTile<TileQ, V>& tile) {
   using T = ElementOf<V.element>;
   constexpr int kRuns = DimV / RowRun<T>::kSize;
-  constexpr int kLanes = prepare_lanes(kRuns);
-  constexpr int kRows = 2 * kQueryPassThreads / kLanes;
-  constexpr int kRounds = prepare_rounds(TileQ, kRuns);
-  const int first = ptx::thread_index() / kLanes * 2;
-  const int lane = ptx::thread_index() % kLanes;
-  if (ptx::thread_index() / 32 * (64 / kLanes) >= TileQ) return;  // the warp has no rows
-  float sums[kRounds][2] = {};
-  Likeness likeness[kRounds];
+  constexpr PrepareShape kShape(TileQ, kRuns);
+  constexpr int kStep = kShape.in_flight * kShape.lanes;
+  const int row = ptx::thread_index() / kShape.lanes * 2;
+  const int lane = ptx::thread_index() % kShape.lanes;
+  // A last row takes the one before for its neighbour. An only row is alike, as nothing tells.
+  const bool has_next = row + 1 < tile.valid_rows;
+  const int neighbour = has_next ? row + 1 : row - int{tile.first_query + row > 0};
+  const auto start = [&](const View& view, int n) FOVEAL_LAMBDA {
+    return reinterpret_cast<const Words4*>(tile.template row<T>(view, n)) + lane;
+  };
+  const Words4* const outs[] = {start(params.problem.out, row), start(params.problem.out, neighbour)};
+  const Words4* const douts[] = {start(params.gradients.out, row), start(params.gradients.out, row + 1)};
+  Floats2 sums{};
+  Likeness likeness;
   FOVEAL_NO_UNROLL
-  for (int run = 0; run < kRuns; run += kLanes) {
-    Words4 out[kRounds][2] = {};
-    Words4 dout[kRounds][2] = {};
+  for (int first = 0; first < kRuns && row < tile.valid_rows; first += kStep) {
+    Words4 out[kShape.in_flight][2] = {};
+    Words4 dout[kShape.in_flight][2] = {};
     FOVEAL_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      const int row = first + round * kRows;
-      if (row >= tile.valid_rows || run + lane >= kRuns) continue;
-      const auto read = [&](const View& view, int n) FOVEAL_LAMBDA {
-        return ptx::load(reinterpret_cast<const Words4*>(tile.template row<T>(view, n)) + run + lane);
-      };
-      // A last row takes the one before for its neighbour. An only row is alike, as nothing tells.
-      const bool has_next = row + 1 < tile.valid_rows;
-      out[round][0] = read(params.problem.out, row);
-      out[round][1] = read(params.problem.out, has_next ? row + 1 : row - int{tile.first_query + row > 0});
-      dout[round][0] = read(params.gradients.out, row);
-      if (has_next) dout[round][1] = read(params.gradients.out, row + 1);
+    for (int n = 0; n < kShape.in_flight; ++n) {
+      const int run = first + n * kShape.lanes;
+      if (kRuns % kStep != 0 && run + lane >= kRuns) continue;
+      out[n][0] = ptx::load(outs[0] + run);
+      out[n][1] = ptx::load(outs[1] + run);
+      dout[n][0] = ptx::load(douts[0] + run);
+      if (has_next) dout[n][1] = ptx::load(douts[1] + run);
     }
     FOVEAL_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      const RowRun<T> o[2] = {RowRun<T>(out[round][0]), RowRun<T>(out[round][1])};
-      const RowRun<T> d[2] = {RowRun<T>(dout[round][0]), RowRun<T>(dout[round][1])};
-      sums[round][0] += o[0].dot(d[0]);
-      sums[round][1] += o[1].dot(d[1]);
+    for (int n = 0; n < kShape.in_flight; ++n) {
+      const RowRun<T> o[2] = {RowRun<T>(out[n][0]), RowRun<T>(out[n][1])};
+      const RowRun<T> d[2] = {RowRun<T>(dout[n][0]), RowRun<T>(dout[n][1])};
+      sums = {sums.x + o[0].dot(d[0]), sums.y + o[1].dot(d[1])};
       FOVEAL_UNROLL
-      for (int n = 0; n < RowRun<T>::kSize; ++n)
-        likeness[round].add(o[0].at[n], d[0].at[n], o[1].at[n], d[1].at[n]);
+      for (int c = 0; c < RowRun<T>::kSize; ++c) likeness.add(o[0].at[c], d[0].at[c], o[1].at[c], d[1].at[c]);
     }
   }
   const auto total = [](float sum) FOVEAL_LAMBDA {
     FOVEAL_UNROLL
-    for (int distance = 1; distance < kLanes; distance *= 2) sum += ptx::shuffle_xor(sum, distance);
+    for (int distance = 1; distance < PrepareShape(TileQ, kRuns).lanes; distance *= 2)
+      sum += ptx::shuffle_xor(sum, distance);
     return sum;
   };
-  FOVEAL_UNROLL
-  for (int round = 0; round < kRounds; ++round) {
-    const Floats2 pair{total(sums[round][0]), total(sums[round][1])};
-    const Likeness whole{total(likeness[round].size), total(likeness[round].distance)};
-    const int row = first + round * kRows;
-    if (lane != 0 || row >= TileQ) continue;
-    ptx::store_shared(ptx::shared_base() + 4 * row, pair);
-    ptx::store_shared(ptx::shared_base() + 4 * (TileQ + row), whole);
-  }
+  const Floats2 pair{total(sums.x), total(sums.y)};
+  const Likeness whole{total(likeness.size), total(likeness.distance)};
+  if (lane != 0) return;
+  ptx::store_shared(ptx::shared_base() + 4 * row, pair);
+  ptx::store_shared(ptx::shared_base() + 4 * (TileQ + row), whole);
 }
 
 // By one warp, after `multiply_rows`.
@@ -120,21 +116,25 @@ FOVEAL_INLINE bool needs_settling(float rescale) {
 }
 
 // Writes the statistics that the backward kernel streams, marks the tiles whose delta needs settling, zeroes
-// dQ's sums, and sums the sinks' gradient.
+// dQ's sums by `clear_sums(tile, threads)`, and sums the sinks' gradient.
 // Dropout's 1 / (1 - p) goes into the LSE, so that the kernel's weights come out scaled.
 template <int TileQ, int DimV, Variant V, class ClearSums>
 FOVEAL_INLINE void prepare_queries(const QueryPassParams& params, ClearSums clear_sums) {
+  constexpr int kThreads = PrepareShape(TileQ, DimV / RowRun<ElementOf<V.element>>::kSize).threads;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const Problem& problem = params.problem;
   const int thread = ptx::thread_index();
   if (V.ragged && thread < 32) audit_lengths<V.lengths(), false>(problem);
-  const i64 counter = i64{ptx::block_index()} * kQueryPassThreads + thread;
+  const i64 counter = i64{ptx::block_index()} * kThreads + thread;
   if (counter < params.counter_count) ptx::store(params.counters + counter, 0);
+  FOVEAL_NO_UNROLL
+  for (i64 n = counter; n < params.zeroed_count; n += i64{ptx::block_count()} * kThreads)
+    ptx::store(params.zeroed + n, Floats4{});
   // Last tile first: the forward pass has just left it in L2, and the next kernel starts at the other end.
   const QueryTile<TileQ, V> tile(params, ptx::block_count() - 1 - ptx::block_index());
   const auto mark = [&](bool is_needed) FOVEAL_LAMBDA {
-    if (params.tiles.marks != nullptr && thread == kQueryPassThreads - 1)
+    if (params.tiles.marks != nullptr && thread == kThreads - 1)
       ptx::store(params.tiles.marks + tile.number, u8{is_needed});
   };
   if (tile.rows <= 0) return mark(false);
@@ -147,10 +147,10 @@ FOVEAL_INLINE void prepare_queries(const QueryPassParams& params, ClearSums clea
   const float dlse = read(params.gradients.lse, 0);
   const bool has_delta = !params.tiles.leaves_delta;
   if (has_delta) multiply_rows<DimV>(params, tile);
-  clear_sums(tile);
+  clear_sums(tile, kThreads);
   ptx::sync_block();
 
-  if (thread >= kQueryPassThreads - 32) mark(needs_settling<TileQ>(V.dropout ? params.factors.rescale : 1));
+  if (thread >= kThreads - 32) mark(needs_settling<TileQ>(V.dropout ? params.factors.rescale : 1));
   const bool weighted = thread < tile.valid_rows && lse != -ptx::infinity();
   const float delta =
       weighted && has_delta ? ptx::load_shared<float>(ptx::shared_base() + 4 * thread) - dlse : 0.0F;

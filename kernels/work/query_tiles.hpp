@@ -34,15 +34,18 @@ struct QueryTiles {
 };
 
 constexpr int kBackwardCounters = 4 + kMaxBiases;  // one for the schedule of each kernel
-constexpr int kQueryPassThreads = 256;
-// The pass before gives each pair of rows that many lanes, for `runs` of 16 bytes a row, and takes a tile in
-// rounds.
-FOVEAL_INLINE constexpr int prepare_lanes(int runs) {
-  return runs <= 4 ? 4 : runs <= 8 ? 8 : runs <= 16 ? 16 : 32;
-}
-FOVEAL_INLINE constexpr int prepare_rounds(int tile_q, int runs) {
-  return ceil_div(tile_q / 2 * prepare_lanes(runs), kQueryPassThreads);
-}
+constexpr int kFinishThreads = 256;
+
+// How the pass before divides a tile whose rows have `runs` of 16 bytes. Each pair of rows gets few lanes,
+// with several runs each: else instructions, and not the memory, would set the pace.
+struct PrepareShape {
+  int lanes, in_flight, threads;
+
+  FOVEAL_INLINE constexpr PrepareShape(int tile_q, int runs)
+      : lanes(runs > 12 && tile_q <= 64 ? 8 : 4),
+        in_flight(ceil_div(runs, lanes * ceil_div(runs, 4 * lanes))),
+        threads(tile_q / 2 * lanes) {}
+};
 // For each row's dO·O, and each pair's likeness.
 FOVEAL_INLINE constexpr int prepare_shared_bytes(int tile_q) { return 8 * tile_q; }
 
@@ -57,6 +60,9 @@ struct QueryPassParams {
   i64 counter_count = kBackwardCounters;
   // If the main kernel zeroes dQ's sums itself: for each tile, whether it has rounded them too.
   const int* finished = nullptr;
+  // Other sums that the pass before zeroes. A memset would keep it from starting beside the forward kernel.
+  Floats4* zeroed = nullptr;
+  int zeroed_count = 0;
 };
 
 }  // namespace foveal

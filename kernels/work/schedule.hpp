@@ -19,6 +19,13 @@ struct WorkItem {
   }
 };
 
+// How long a kernel may run beside the one before it.
+enum class Overlap : u8 {
+  kNone,       // it needs that kernel's results from the start
+  kFirstItem,  // that kernel zeroes the counter, or makes an order
+  kWhole       // it needs none of them
+};
+
 // A unit is one head of one sequence, or of all sequences if they are packed. Units come in sections that
 // share L2; within a section the longest items come first, so that the last ones to finish are short.
 struct Schedule {
@@ -33,7 +40,8 @@ struct Schedule {
   // From that place on, blocks take the items that `order` lists. See work/order.cuh.
   int first_ordered = kUnbounded;
   const int* order = nullptr;
-  bool runs_beside = false;  // the kernel starts without the results of the one before
+  Overlap overlap = Overlap::kNone;
+  bool lets_next_start = false;  // as soon as it has no more to wait for
 
   // False if `index` is padding. A tile has `tile` queries, or as many keys.
   template <bool Ragged, bool OfKeys = false>

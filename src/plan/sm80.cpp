@@ -59,7 +59,7 @@ class Sm80Pass : TiledPass {
 
     const QueryPassParams query_params =
         query_pass_params(config->tile_q, config->sums_dq() ? config->dq_tile_floats() : 0);
-    add_query_pass("prepare_backward", *config, query_params);
+    add_query_pass("prepare_backward", *config, query_params, prepare_shared_bytes(config->tile_q));
     if (apart && settles) add_settling(*apart);
     if (problem_.seq_kv > 0 && (wanted.dk || wanted.dv || wanted.hooks || config->dq_exit != sm80::kNoDq))
       add_backward_kernel(*config);
@@ -68,7 +68,7 @@ class Sm80Pass : TiledPass {
     for (const int n : summed_apart) {
       if (apart && problem_.seq_kv > 0) add_bias_sum(gradients_.bias[n], *apart);
     }
-    if (config->sums_dq()) add_query_pass("finish_dq", *config, query_params);
+    if (config->sums_dq()) add_query_pass("finish_dq", *config, query_params, 0);
     finish_gradients();
     return true;
   }
@@ -137,14 +137,14 @@ class Sm80Pass : TiledPass {
                config.blocks_per_sm);
   }
 
-  void add_query_pass(const char* pass, const sm80::BackwardConfig& main, const QueryPassParams& params) {
+  void add_query_pass(const char* pass, const sm80::BackwardConfig& main, const QueryPassParams& params,
+                      int shared_bytes) {
     // Only what these kernels depend on, so that many variants share them.
     const sm80::BackwardConfig config{.dim = main.dim,
                                       .dim_v = main.dim_v,
                                       .tile_q = main.tile_q,
                                       .dq_exit = main.sums_dq() ? main.dq_exit : sm80::kNoDq};
-    TiledPass::add_query_pass(pass, "sm80/dq_sums.cuh", literal_of(config), params,
-                              prepare_shared_bytes(config.tile_q));
+    TiledPass::add_query_pass(pass, "sm80/dq_sums.cuh", literal_of(config), params, shared_bytes);
   }
 
   bool uses_limbs_;  // float32 operands, for their full accuracy

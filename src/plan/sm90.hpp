@@ -44,7 +44,8 @@ class Sm90Pass : protected TiledPass {
   // Blocks take items in turn, or from a counter: zeroed already, or null.
   Schedule persistent_schedule(const TiledAxis& axis, const sm90::Warpgroups& warpgroups, bool of_queries,
                                int* counter);
-  // Where it pays, adds the launch that reorders the schedule's last items. The tile map must be made.
+  // Where it pays, adds the launch that reorders the schedule's last items, or else one that zeroes its
+  // counter. The tile map must be made.
   void order_items(Schedule& schedule, const TileMap& map, const ItemShape& shape,
                    const sm90::Warpgroups& warpgroups);
   void order_items(sm90::CommonParams& common, const ItemShape& shape, const sm90::Warpgroups& warpgroups) {
@@ -67,7 +68,7 @@ class Sm90Pass : protected TiledPass {
     const Grid grid{std::min(items, most), warpgroups.threads(), shared_bytes(config, variant)};
     Launch& launch = add_kernel(kernel, grid, config, variant, params, warpgroups.blocks_per_sm);
     launch.maps = std::exchange(maps_, {});
-    launch.runs_beside_previous = params.common.schedule.runs_beside;
+    launch.runs_beside_previous = params.common.schedule.overlap != Overlap::kNone;
   }
 
   std::vector<MapRequest> maps_;

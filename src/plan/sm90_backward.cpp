@@ -30,25 +30,56 @@ class BackwardPass : Sm90Pass {
         query_pass_params(config.tile_q, config.sums_dq() ? config.dq_tile_floats() : 0);
     int* const counters = take_counters(query_params, config, problem_.group.value / configs.head_parts);
 
-    add_query_pass("prepare_backward", config, query_params, prepare_shared_bytes(config.tile_q));
     const bool has_main = problem_.seq_kv > 0 && (config.uses_ds != 0 || wanted.dv);
+    if (has_main && config.cuts_items != 0) cut_items(configs, query_params);
+    add_query_pass("prepare_backward", config, query_params, prepare_shared_bytes(config.tile_q));
     if (has_main) tile_map_ = tile_map(config.tile_q, config.tile_kv(), true);
     if (settling_ != Settling::kNever)
       add_key_walker({"backward_settle_delta", "sm90/backward/settle_delta.cuh"}, settling_config,
-                     counters + 3 + kMaxBiases);
-    if (has_main) {
-      if (config.cuts_items != 0) cut_items(configs);
-      if (configs.separate_dv) add_main(configs.dv, counters + 1);
-      add_main(config, counters);
+                     counters + 3 + kMaxBiases, {});
+    std::vector<Part> parts;
+    if (has_main && configs.separate_dv)
+      parts.emplace_back([&](Place place) { add_main(configs.dv, counters + 1, place); });
+    if (has_main) parts.emplace_back([&](Place place) { add_main(config, counters, place); });
+    if (configs.separate_dq) {
+      parts.emplace_back([&](Place place) {
+        add_key_walker({"backward_dq", "sm90/backward/dq.cuh"}, dq_config, counters + 2 + kMaxBiases, place);
+      });
     }
-    if (configs.separate_dq)
-      add_key_walker({"backward_dq", "sm90/backward/dq.cuh"}, dq_config, counters + 2 + kMaxBiases);
+    add_side_by_side(parts);
     for (const int n : summed_on_chip_) add_bias_sum(gradients_.bias[n], config.tile_q, counters + 2 + n);
     if (config.sums_dq()) add_query_pass("finish_dq", config, query_params, 0);
     finish_gradients();
   }
 
  private:
+  // Of a kernel, among those that make the gradients.
+  struct Place {
+    std::optional<Overlap> overlap;  // unless it is the only one
+    bool is_last = true;
+
+    void apply_to(Schedule& schedule) const {
+      schedule.overlap = overlap.value_or(schedule.overlap);
+      schedule.lets_next_start = !is_last;
+    }
+  };
+  using Part = std::function<void(Place)>;
+
+  // These kernels need nothing from each other, so each takes the multiprocessors that the one before leaves.
+  // Only the last then has to end evenly. What it needs is launched before them all.
+  void add_side_by_side(const std::vector<Part>& parts) {
+    if (parts.size() <= 1) {
+      for (const Part& add : parts) add({});
+      return;
+    }
+    parts.back()({Overlap::kWhole});
+    Launch last = std::move(plan_.launches.back());
+    plan_.launches.pop_back();
+    parts[0]({has_order_ ? Overlap::kFirstItem : Overlap::kNone, false});
+    for (std::size_t n = 1; n + 1 < parts.size(); ++n) parts[n]({Overlap::kWhole, false});
+    plan_.launches.push_back(std::move(last));
+  }
+
   // Those of the schedules, and behind them those of `progress_`.
   int* take_counters(QueryPassParams& params, const BackwardConfig& config, int unit_heads) {
     const bool zeroes_sums = config.dq_zeroing != sm90::kNoZeroing;
@@ -73,16 +104,24 @@ class BackwardPass : Sm90Pass {
     return params.counters;
   }
 
-  void cut_items(const BackwardConfigs& configs) {
+  void cut_items(const BackwardConfigs& configs, QueryPassParams& before) {
     parts_ = {Divisor::of(configs.head_parts * configs.query_parts), Divisor::of(configs.query_parts),
               problem_.group.value / configs.head_parts,
               round_up(ceil_div(problem_.seq_q, configs.query_parts), configs.main.tile_q)};
+    const std::size_t clears = plan_.clears.size();
     for (const auto& [view, size] : {std::pair{&gradients_.k, k_size()}, {&gradients_.v, v_size()}})
       writebacks_.redirect(plan_, *view, extents_of(*view, size), Scalar::kF32, padded(size.columns), true);
+    constexpr i64 kMostForABlock = 64 << 10;  // bytes
+    if (plan_.clears.size() != clears + 1) return;
+    const auto bytes = static_cast<i64>(plan_.clears.back().bytes);
+    if (bytes > std::min<i64>(kMostForABlock * before.schedule.items, kUnbounded)) return;
+    before.zeroed = static_cast<Floats4*>(plan_.clears.back().data);
+    before.zeroed_count = static_cast<int>(bytes / i64{sizeof(Floats4)});
+    plan_.clears.pop_back();
   }
 
   // A kernel that walks the keys as the forward one does.
-  void add_key_walker(Kernel kernel, decltype(dq_config) config_of, int* counter) {
+  void add_key_walker(Kernel kernel, decltype(dq_config) config_of, int* counter, Place place) {
     const Variant variant = with_staged_bias(without_gradients(variant_));
     const auto config = config_of(key_walker_query(), variant, device_);
     sm90::GradientWalkerParams params{common_params(), gradients_.out, gradients_.lse, gradients_.q, tiles_};
@@ -92,6 +131,8 @@ class BackwardPass : Sm90Pass {
       params.common.schedule.counter = nullptr;
     params.common.tile_map = tile_map(config.tile_q(), config.tile_kv, false);
     if (config.settles == 0) order_items(params.common, {config.tile_q(), config.tile_kv}, config.warpgroups);
+    has_order_ = params.common.schedule.order != nullptr;
+    place.apply_to(params.common.schedule);
     map_inputs(params.common, variant, config.tile_q(), config.tile_kv);
     add_launch(kernel, config, variant, params, key_walker_items(config, params.common.schedule));
   }
@@ -134,7 +175,7 @@ class BackwardPass : Sm90Pass {
                params.common.schedule.items);
   }
 
-  void add_main(const BackwardConfig& config, int* counter) {
+  void add_main(const BackwardConfig& config, int* counter, Place place) {
     const Variant variant = config.uses_ds != 0 ? variant_ : without_gradients(variant_);
     BackwardParams params{.common = common_params(captured_sums_), .gradients = gradients_, .tiles = tiles_};
     sm90::CommonParams& common = params.common;
@@ -156,7 +197,8 @@ class BackwardPass : Sm90Pass {
       common.schedule = balanced_schedule(problem_, axis, device_, false);
       common.schedule.counter = counter;
       // Under a window, a later tile of keys may be the longer, and would then come before its turn.
-      if (parts_.query_parts.value == 1 && (config.dq_in_turns == 0 || problem_.bounds.left >= kUnbounded)) {
+      if (place.is_last && parts_.query_parts.value == 1 &&
+          (config.dq_in_turns == 0 || problem_.bounds.left >= kUnbounded)) {
         order_items(common, {config.tile_q, keys, true, problem_.group.value / parts_.parts.value},
                     config.warpgroups);
       }
@@ -164,6 +206,8 @@ class BackwardPass : Sm90Pass {
       common.schedule = even_schedule(problem_, axis);
       if (config.keeps_step == 0 && counts_equal_items()) common.schedule.counter = counter;
     }
+    has_order_ = common.schedule.order != nullptr;
+    place.apply_to(common.schedule);
     params.arrived = arrived_;
     params.dq_turns = dq_turns_;
     params.parts = parts_;
@@ -204,6 +248,7 @@ class BackwardPass : Sm90Pass {
   sm90::ItemParts parts_{};
   std::vector<int> summed_on_chip_;  // biases
   TileMap tile_map_;
+  bool has_order_ = false;  // the last kernel added
 };
 
 }  // namespace

@@ -47,9 +47,10 @@ class BackwardChoice {
                              most_queries(std::max(query_.dim, query_.dim_v)) >= 96;
     const bool plain =
         !variant_.exact_scores && !variant_.dropout && (!variant_.mapped || query_.has_documents);
+    const int most_seen = variant_.mapped ? (drifts ? 11 : 4) : (drifts ? 8 : 5);  // for each column
     const bool joins_dv = most_queries(query_.dim + query_.dim_v) == 32;
     const bool pays = joins_dv || (plain && query_.dim >= 64 &&
-                                   (seen <= (drifts ? 8 : 4) * std::min(query_.dim, 128) || leaves_room));
+                                   (seen <= most_seen * std::min(query_.dim, 128) || leaves_room));
     // One consumer has no registers for a whole tile of dQ, and would add to the sums twice as often.
     return (query_.deterministic && !can_take_turns()) ||
            overridden("separate_dq", int{pays || has_narrow_blocks()}) != 0;
@@ -75,10 +76,13 @@ class BackwardChoice {
     c.dq_route = wanted.dq ? dq_route(c.tile_kv()) : sm90::kNoDq;
     c.dq_in_turns = int{query_.deterministic && c.sums_dq() && can_take_turns()};
     while (c.tile_q > 16 && !fits(c, variant_, device_)) c.tile_q -= 16;
-    const bool is_long = !has_short_items() || (c.dim <= 48 && query_.seen >= 1024);
+    const bool has_labels = variant_.mapped && query_.has_documents;
+    const bool is_long =
+        (!has_short_items() && !(has_labels && c.dim == 64)) || (c.dim <= 48 && query_.seen >= 1024);
     c.warpgroups.take_turns =
         int{c.key_blocks == 1 && is_long && c.makes_dv != 0 && (wanted.dq || c.dim > 64)};
-    c.early_stats = has_spare_registers(c) ? std::min(c.tile_q / 16, 4) : 0;
+    c.early_stats =
+        has_spare_registers(c) && !(c.writes_dq() && c.dim <= 64) ? std::min(c.tile_q / 16, 4) : 0;
     if (!query_.deterministic && query_.seq_kv > 0) cut_items(configs);
 
     if (configs.separate_dv) {
@@ -110,8 +114,16 @@ class BackwardChoice {
 
   bool has_spare_registers(const BackwardConfig& c) const {
     const int columns = c.key_blocks * (c.dim + c.dim_v);
-    return (!variant_.exact_scores || (has_dropout_and_atomics() && columns <= 128)) && !variant_.mapped &&
-           (c.tile_q <= 64 || !variant_.dropout) && c.warpgroups.consumers < 3;
+    return (!variant_.exact_scores || (has_dropout_and_atomics() && columns <= 128)) &&
+           query_.blocks.rows == 0 && (c.tile_q <= 64 || !variant_.dropout) && c.warpgroups.consumers < 3;
+  }
+
+  bool is_plain() const { return !variant_.exact_scores && !variant_.dropout && !variant_.mapped; }
+
+  // Whether tiles of 128 queries would waste more at the ends of sequences than they gain.
+  bool ends_badly() const {
+    if (query_.packed) return query_.seq_q <= 400 * i64{query_.sequences};
+    return query_.seq_kv > 256 && round_up(query_.seq_q, 128) >= 1.07 * round_up(query_.seq_q, 64);
   }
 
   struct Keys {
@@ -145,9 +157,15 @@ class BackwardChoice {
     columns *= row.key_blocks;
     const bool may_be_tall = row.consumers == 2 && row.key_blocks == 1 && query_.dim <= 64 &&
                              !has_dropout_and_atomics() && variant_.bias_words() == 1 &&
+                             !(is_plain() && query_.dim == 64 && ends_badly()) &&
                              overreach(128, query_.blocks.rows) < 1.2 * overreach(64, query_.blocks.rows);
     c.tile_q = may_be_tall && most_queries(columns) >= 128 ? 128 : std::clamp(most_queries(columns), 16, 64);
     if (row.consumers == 3) c.tile_q = 64;
+    // Both consumers then have a block of dQ, transposed, in every step.
+    if (is_plain() && makes_dq && !query_.triangular && !query_.packed && !query_.deterministic &&
+        row.key_blocks == 1 && query_.dim >= 80 && std::max(query_.dim, query_.dim_v) <= 96 &&
+        std::min(query_.seq_q, query_.seq_kv) >= 2048)
+      c.tile_q = 80;
     if (dv_apart && !makes_dq && !variant_.exact_scores && most_queries(columns) >= 96 &&
         query_.blocks.rows == 0)
       c.tile_q = 96;
@@ -252,7 +270,8 @@ class BackwardChoice {
                          {&c.ds_stages, c.ds_replaces_bias != 0 ? 4 : 2}});
     if (!c.sums_dq()) c.dq_zeroing = sm90::kNoZeroing;  // whatever the overrides say
     // It holds the buffers for a step longer, which an item of one or two cannot hide.
-    const bool pays = !c.sums_dq() && query_.seq_q > 2 * c.tile_q;
+    const bool pays = !c.sums_dq() && query_.seq_q > 2 * c.tile_q &&
+                      !(c.dim <= 80 && is_plain() && query_.seq_kv > 128 && query_.seq_kv <= 256);
     c.stages_results = int{c.kv_stages == 2 && c.uses_ds != 0 && c.cuts_items == 0 &&
                            overridden("stages_results", int{pays}) != 0};
   }

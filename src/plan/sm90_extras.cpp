@@ -181,7 +181,7 @@ class ExtrasPass : Sm90Pass {
     const Variant variant = job == extras::kQueryGradients ? variant_ : without_gradients(variant_);
     Launch& launch = add_kernel(kernel, grid, config, variant, params, 1);
     launch.maps = std::exchange(maps_, {});
-    launch.runs_beside_previous = common.schedule.runs_beside;
+    launch.runs_beside_previous = common.schedule.overlap != Overlap::kNone;
   }
 
   TangentViews tangents_;

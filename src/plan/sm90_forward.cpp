@@ -76,8 +76,13 @@ class ForwardPass : Sm90Pass {
                                .claims = claims};
     sm90::CommonParams& common = params.common;
     schedule(params, config, counter);
-    common.schedule.runs_beside = counter != nullptr;
-    if (common.schedule.runs_beside) common.schedule.counter = counter;
+    if (counter != nullptr) {
+      common.schedule.overlap = Overlap::kWhole;
+      common.schedule.counter = counter;
+    }
+    // Blocks that are started early land wherever there is room, and other calls then take up to a tenth
+    // longer.
+    common.schedule.lets_next_start = variant_.cached;
     common.tile_map = tile_map(config.tile_queries(), config.tile_kv, false);
 
     const int keys = config.page_rows != 0 ? config.page_rows : config.tile_kv;

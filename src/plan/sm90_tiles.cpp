@@ -95,6 +95,33 @@ ForwardRow quickest_row(std::span<const ForwardRow> table, int most, const TileQ
   return *best;
 }
 
+// Two blocks with one consumer each are a tenth slower than one with two. They are still the quicker where
+// they leave fewer rows empty, or where documents are so short that an item's start and end count most.
+bool wants_lone_consumers(const ForwardRow& row, const TileQuery& query, const Variant& variant) {
+  if (row.consumers != 2 || variant.exact_scores || variant.dropout || variant.cached || variant.max_scores ||
+      variant.mask_tensor || query.deterministic || query.blocks.rows != 0 || query.dim + query.dim_v > 320)
+    return false;
+  if (row.dim == 64) return query.has_documents && query.seen <= 300 && query.packed_heads <= 4;
+  if (row.dim < 128 || query.packed_heads > 1) return false;
+  if (query.packed) return query.seq_q <= 224 * i64{query.sequences};
+  return query.seq_kv <= 512 && query.seq_kv > 128 && query.seq_q > 128 &&
+         8 * round_up(query.seq_q, kGroupRows) <= 7 * round_up(query.seq_q, 2 * kGroupRows);
+}
+
+// Whether an item's consumers differ so much in their work, that a rotation would only make them wait.
+bool has_uneven_consumers(const ForwardConfig& c, const TileQuery& query, const Variant& variant) {
+  const bool has_labels = variant.mapped && query.has_documents;
+  if (c.warpgroups.consumers > 2) {
+    const bool narrow_bias = variant.biases > 0 && c.warpgroups.consumers == 3;
+    return query.triangular && !narrow_bias && (query.band <= 2048 || has_labels) &&
+           c.tile_queries() > kGroupRows;
+  }
+  if (c.dim < 128 || variant.cached || variant.exact_scores || query.blocks.rows != 0) return false;
+  if (c.dim > 192) return c.tile_kv == 64;
+  return !query.packed && query.packed_heads == 1 && query.triangular &&
+         (query.seen < 512 || (has_labels && c.dim > 128));
+}
+
 // Keep words and bias slabs are 32 keys wide.
 int step_of_keys(const Variant& variant) { return variant.dropout || variant.streams_bias() ? 32 : 16; }
 
@@ -107,7 +134,11 @@ int tile_of_keys(const TileQuery& query, const Variant& variant, int most) {
 // see.
 int tile_for_edges(const TileQuery& query, const Variant& variant, int wide) {
   const auto time = [](int keys, int tile) { return static_cast<double>(keys) * (tile + 8) / tile; };
-  if (variant.cached || query.blocks.keys != 0 || query.seq_kv <= wide || query.dim > 192) return wide;
+  if (variant.cached || query.blocks.keys != 0 || query.seq_kv <= wide) return wide;
+  if (query.dim > 192) {
+    const bool is_uneven = query.has_window() || query.has_documents || variant.ragged;
+    return is_uneven && query.seen < 448 ? std::min(wide, 64) : wide;
+  }
   if (!query.triangular && !variant.ragged) {
     const bool pays = time(round_up(query.seq_kv, 96), 96) < 0.95 * time(round_up(query.seq_kv, wide), wide);
     return wide == 128 && query.seq_kv > 256 && pays ? 96 : wide;
@@ -147,7 +178,8 @@ void keep_shared_bias(ForwardConfig& c, const TileQuery& query, const Variant& v
 }  // namespace
 
 ForwardConfig forward_config(const TileQuery& query, const Variant& variant, const DeviceFacts& device) {
-  const ForwardRow row = quickest_row(kForwardTable, most_consumers(query, variant), query, device);
+  ForwardRow row = quickest_row(kForwardTable, most_consumers(query, variant), query, device);
+  if (wants_lone_consumers(row, query, variant)) row = {std::min(row.dim, 128), 1, 64};
   ForwardConfig c{warpgroups_of(row.consumers), query.dim, query.dim_v};
   c.packed_heads = query.packed_heads;
   const bool narrow_bias = variant.biases > 0 && row.consumers == 3;
@@ -156,12 +188,8 @@ ForwardConfig forward_config(const TileQuery& query, const Variant& variant, con
   c.speculates = int{query.seq_kv > c.tile_kv && !variant.alibi && !has_costly_score_hooks(query, variant) &&
                      row.dim <= 192 && !(variant.dropout && row.consumers < 3) &&
                      (held_biases(variant) == 0 || (narrow_bias && !variant.max_scores))};
-  // Where consumers' items differ in length, or are short, a rotation only makes them wait.
-  const bool uneven = query.triangular && !narrow_bias && row.consumers > 2 &&
-                      (query.band <= 2048 || (variant.mapped && query.has_documents)) &&
-                      c.tile_queries() > kGroupRows;
   c.skips_first_tiles = int{query.has_window() && !variant.mapped && c.tile_queries() > c.tile_kv};
-  c.warpgroups.take_turns = int{!uneven && query.seq_kv > c.tile_kv};
+  c.warpgroups.take_turns = int{!has_uneven_consumers(c, query, variant) && query.seq_kv > c.tile_kv};
   if (query.gathers) {
     const int step = step_of_keys(variant);
     c.k_stages = c.v_stages = 3;

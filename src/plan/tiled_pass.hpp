@@ -73,7 +73,8 @@ class TiledPass {
   static Variant without_gradients(Variant variant);
   // Takes the workspace of the passes over query tiles, with `dq_floats` sums for each.
   QueryPassParams query_pass_params(int tile_q, int dq_floats);
-  // Appends one of them: the family's function `pass`, whose first template argument is `config`.
+  // Appends one of them: the family's function `pass`, whose first template argument is `config`. Only the
+  // pass before the main kernel has shared memory.
   void add_query_pass(const char* pass, const char* header, const std::string& config,
                       const QueryPassParams& params, int shared_bytes);
 

@@ -10,7 +10,7 @@ namespace foveal::sm90::extras {
 template <Config C, Variant V, class Functions>
 FOVEAL_INLINE void prepare(const Params& params) {
   using T = ElementOf<V.element>;
-  constexpr int kPrepareLanes = prepare_lanes(C.dim_v / 8);
+  constexpr int kPrepareLanes = C.dim_v <= 32 ? 4 : C.dim_v <= 64 ? 8 : 16;
   const Common& common = params.common;
   const Problem& problem = common.problem;
   const Gradients& gradients = common.gradients;

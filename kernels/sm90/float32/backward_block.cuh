@@ -120,10 +120,9 @@ struct Float32BackwardBlock : BlockFrame<Float32Params, 0> {
 
 template <Float32BackwardConfig C, Variant V>
 FOVEAL_INLINE void prepare_backward_float32(const QueryPassParams& params) {
-  prepare_queries<kFloat32Tile, C.dim_v, V>(params, [&](const auto& tile) FOVEAL_LAMBDA {
+  prepare_queries<kFloat32Tile, C.dim_v, V>(params, [&](const auto& tile, int threads) FOVEAL_LAMBDA {
     constexpr int kRuns = C.dim / 4;
-    for (int n = ptx::thread_index(); C.dq_route == kDqSummed && n < tile.rows * kRuns;
-         n += kQueryPassThreads)
+    for (int n = ptx::thread_index(); C.dq_route == kDqSummed && n < tile.rows * kRuns; n += threads)
       ptx::store(
           reinterpret_cast<Floats4*>(tile.template row<float>(params.gradients.q, n / kRuns)) + n % kRuns,
           {});

@@ -107,20 +107,15 @@ struct ForwardBlock : BlockFrame<Params> {
       ptx::store(&splitting.partials[slot].count, -1);
   }
 
-  // Only the first `tiles` of each unit exist. Beside the decoding kernel a block may start late, so no item
-  // is kept for it.
+  // Only the first `tiles` of each unit exist.
   template <class Take>
   FOVEAL_INLINE void take_prompts(int tiles, Take take) {
     const Schedule& schedule = common.schedule;
     const int live = tiles * schedule.section_units.value;  // of a section's items
     const int items = schedule.section_items.quotient(schedule.items) * live;
-    const auto after = [&](int index) FOVEAL_LAMBDA {
-      return next_item(schedule, index) - (common.schedule.runs_beside ? ptx::block_count() : 0);
-    };
-    for (int index = common.schedule.runs_beside && items > 0 ? after(0) : ptx::block_index(); index < items;
-         index = after(index))
+    take_items(works, schedule, items, [&](int index) FOVEAL_LAMBDA {
       take(ptx::uniform(index / live * schedule.section_items.value + index % live));
-    works.publish({});
+    });
   }
 
   // To ask the counter for an item, and find that it needs no settling, takes as long as a few tiles.
