@@ -194,9 +194,8 @@ def test_decoding_kernels_compile_cleanly(compiler, capability, stored):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_the_largest_scores_cost_no_spill(compiler, dim):
     x = torch.empty(4, 4096, 8, dim, dtype=torch.bfloat16)
-    (source,) = _cache.sources(
-        lambda: foveal.attention(x, x, x, return_max_scores=True), _cache.facts_for(90)
-    )
+    sources = _cache.sources(lambda: foveal.attention(x, x, x, return_max_scores=True), _cache.facts_for(90))
+    (source,) = (source for source in sources if "forward" in source.name)
     assert compiler(source, 90).result().within(Findings())
 
 

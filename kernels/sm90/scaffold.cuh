@@ -87,17 +87,14 @@ FOVEAL_INLINE int next_item(const Schedule& schedule, int index) {
 template <bool AllCounted = false, class Work, class Take>
 FOVEAL_INLINE void take_items(WorkQueue<Work>& works, const Schedule& schedule, int items, Take take) {
   const bool all_counted = AllCounted || (schedule.overlap == Overlap::kWhole && schedule.counter != nullptr);
-  const auto after = [&](int place) FOVEAL_LAMBDA {
+  for (int place = all_counted ? -1 : ptx::block_index(); place < items;) {
+    const int behind = place - schedule.first_ordered;
+    if (place >= 0) take(ptx::uniform(behind < 0 ? place : ptx::load(schedule.order + behind)));
     if (schedule.overlap == Overlap::kFirstItem) {
       ptx::wait_for_previous_kernel();
       if (schedule.lets_next_start) ptx::let_next_kernel_start();
     }
-    return next_item(schedule, place) - (all_counted ? ptx::block_count() : 0);
-  };
-  for (int place = all_counted && items > 0 ? after(0) : ptx::block_index(); place < items;
-       place = after(place)) {
-    const int behind = place - schedule.first_ordered;
-    take(ptx::uniform(behind < 0 ? place : ptx::load(schedule.order + behind)));
+    place = next_item(schedule, place) - (all_counted ? ptx::block_count() : 0);
   }
   works.publish({});
 }
