@@ -97,6 +97,14 @@ class ScoreHooks {
     }
   }
 
+  // Hides the keys that no query sees. Where that is all, it is far cheaper than `mask_bounds`.
+  FOVEAL_INLINE void mask_absent_keys(Scores& s) const {
+    FOVEAL_UNROLL
+    for (int e = 0; e < kSize; ++e) {
+      if (!sequence_.keys.contains(key(e))) s[e] = -ptx::infinity();
+    }
+  }
+
   // Hides what the selection, the mask tensor and the mask function hide.
   FOVEAL_INLINE void mask_custom(Scores& s) const {
     if constexpr (Functions::kSelects) mask_unselected(s);

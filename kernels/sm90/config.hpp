@@ -128,6 +128,7 @@ struct BackwardConfig {
   int early_stats = 0;       // blocks of 16 LSEs that are read before the products crowd shared memory
   int stages_results = 0;    // dK and dV leave by the copy engine, from the buffers of K and V
   int cuts_items = 0;        // several blocks share a tile of keys, and add dK and dV to float32 sums
+  int masks_by_warp = 0;     // which takes registers, but pays where tiles of keys are often not full
   int makes_dk = 1, makes_dv = 1;
   int uses_ds = 1;  // false if dV is all that is wanted
 

@@ -83,6 +83,9 @@ class BackwardChoice {
         int{c.key_blocks == 1 && is_long && c.makes_dv != 0 && (wanted.dq || c.dim > 64)};
     c.early_stats =
         has_spare_registers(c) && !(c.writes_dq() && c.dim <= 64) ? std::min(c.tile_q / 16, 4) : 0;
+    const bool ends_within_a_tile = variant_.ragged || query_.seq_kv % c.tile_kv() != 0;
+    c.masks_by_warp = int{is_plain() && !query_.packed && query_.seq_kv <= 1024 && ends_within_a_tile &&
+                          (c.key_blocks == 1 || c.tile_q < 64)};
     if (!query_.deterministic && query_.seq_kv > 0) cut_items(configs);
 
     if (configs.separate_dv) {

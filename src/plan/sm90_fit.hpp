@@ -43,6 +43,7 @@ inline void apply_overrides(sm90::BackwardConfig& c, const DeviceFacts& device) 
                    {"bias_stages", &c.bias_stages},
                    {"ds_stages", &c.ds_stages},
                    {"early_stats", &c.early_stats},
+                   {"masks_by_warp", &c.masks_by_warp},
                    {"dq_zeroing", &c.dq_zeroing},
                    {"keeps_step", &c.keeps_step},
                    {"zeroes_ahead", &c.zeroes_ahead},

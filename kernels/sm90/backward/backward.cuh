@@ -37,7 +37,7 @@ class BackwardConsumer : BackwardBlock<C, V> {
       // Queries past the end are zeros with an LSE of infinity: only a hook could give them weight.
       Sequence sequence = work.sequence;
       if constexpr (!V.exact_scores) sequence.q_len = kUnbounded;
-      clear_queries_ = uniform(sequence.queries_of_all({first, first + C.key_blocks * kGroupRows}));
+      survey_keys(sequence, first);
       late_tile_ = -1;
       for (walk_ = work.walk.uniform(); !walk_.done();) step();
       beside_late_dq<0>([] {}, [] {});
@@ -49,6 +49,27 @@ class BackwardConsumer : BackwardBlock<C, V> {
   }
 
  private:
+  // Which masks some keys will need: the consumer's, or the warp's in one block.
+  struct Survey {
+    Range clear_queries;  // that see them all, but for those that are absent
+    int has_absent_keys;
+  };
+
+  // The consumer's keys start at `first`.
+  FOVEAL_INLINE void survey_keys(const Sequence& sequence, int first) {
+    if constexpr (C.masks_by_warp == 0) {
+      surveys_[0] = {uniform(sequence.queries_of_all({first, first + C.key_blocks * kGroupRows})), 0};
+    } else {
+      FOVEAL_UNROLL
+      for (int block = 0; block < C.key_blocks; ++block) {
+        const int own = first + block * kGroupRows + 16 * warp_;
+        const Range present{greater(own, sequence.keys.begin), lesser(own + 16, sequence.keys.end)};
+        surveys_[block] = {uniform(present.empty() ? Range{0, kUnbounded} : sequence.queries_of_all(present)),
+                           ptx::uniform(int{!present.covers({own, own + 16})})};
+      }
+    }
+  }
+
   FOVEAL_INLINE void step() {
     q.wait_full();
     dout.wait_full();
@@ -84,7 +105,7 @@ class BackwardConsumer : BackwardBlock<C, V> {
     turns_.pass();
 
     await<C.uses_ds>(weights_);
-    recompute_weights(key + 16 * warp_);
+    recompute_weights(key + 16 * warp_, surveys_[C.masks_by_warp * KeyBlock]);
     if constexpr (C.uses_ds != 0) await<0>(gradient_);
     if constexpr (kLast && C.makes_dv == 0) dout.release();
     differentiate(key + 16 * warp_);
@@ -200,17 +221,23 @@ class BackwardConsumer : BackwardBlock<C, V> {
   }
 
   // From K·Q to P, for the warp's 16 keys from `key` in the tile.
-  FOVEAL_INLINE void recompute_weights(int key) {
+  FOVEAL_INLINE void recompute_weights(int key, const Survey& survey) {
     StreamedBias<V, kTileQ> streamed;
     if constexpr (V.streams_bias()) {
       bias.wait_full();
       this->bias_tiles[bias.stage()].template read<true>(key, streamed);
     }
     hooks(key).apply(weights_, memory_, streamed);
-    const bool needs_bounds = !clear_queries_.covers({walk_.tile * kTileQ, (walk_.tile + 1) * kTileQ});
-    if ((int{walk_.needs_custom_mask()} | int{needs_bounds}) != 0) {  // a clear tile takes one branch
+    const bool needs_bounds = !survey.clear_queries.covers({walk_.tile * kTileQ, (walk_.tile + 1) * kTileQ});
+    const int has_absent_keys = C.masks_by_warp != 0 ? survey.has_absent_keys : 0;
+    // A clear tile takes one branch.
+    if ((int{walk_.needs_custom_mask()} | int{needs_bounds} | has_absent_keys) != 0) {
       if (walk_.needs_custom_mask()) hooks(key).mask_custom(weights_);
-      if (needs_bounds) hooks(key).mask_bounds(weights_);
+      if (needs_bounds) {
+        hooks(key).mask_bounds(weights_);
+      } else if (has_absent_keys != 0) {
+        hooks(key).mask_absent_keys(weights_);
+      }
     }
     weigh_key_rows<V>(weights_, common.factors, [&](StatPlane plane, int block) FOVEAL_LAMBDA {
       return plane == kLsePlane && block < C.early_stats ? early_lse_[block] : lane_stats(plane, block);
@@ -315,8 +342,8 @@ class BackwardConsumer : BackwardBlock<C, V> {
   bool sending_ = false;
 
   typename Block::QueryWalk walk_;
-  Range clear_queries_;  // queries that see all of this consumer's keys
-  int late_tile_;        // whose dQ is due; -1 if none
+  Survey surveys_[C.key_blocks];
+  int late_tile_;  // whose dQ is due; -1 if none
 
   Fragment<kTileQ> weights_, gradient_;
   ScoreMemory<kTileQ> memory_;
