@@ -99,7 +99,8 @@ ForwardRow quickest_row(std::span<const ForwardRow> table, int most, const TileQ
 // they leave fewer rows empty, or where documents are so short that an item's start and end count most.
 bool wants_lone_consumers(const ForwardRow& row, const TileQuery& query, const Variant& variant) {
   if (row.consumers != 2 || variant.exact_scores || variant.dropout || variant.cached || variant.max_scores ||
-      variant.mask_tensor || query.deterministic || query.blocks.rows != 0 || query.dim + query.dim_v > 320)
+      variant.mask_tensor || query.deterministic || query.blocks.rows != 0 || query.dim > 192 ||
+      query.dim_v > 128)
     return false;
   if (row.dim == 64) return query.has_documents && query.seen <= 300 && query.packed_heads <= 4;
   if (row.dim < 128 || query.packed_heads > 1) return false;
