@@ -202,3 +202,18 @@ def test_a_precise_call_follows_maxima_that_grow_late(backend):
     q, k, v = backend.qkv(1, 40, 2500)
     k[:, 1500:] *= 4
     check(q, k, v, precise=True)
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(88, 88), (96, 40)])
+def test_long_sequences_of_middling_heads_take_80_queries_at_a_time(backend, dim, dim_v):
+    backend.only_on("cuda")
+    qkv = backend.qkv(2, 2100, heads=8, dim=dim, dim_v=dim_v)
+    plan = foveal.explain(*(x.detach().requires_grad_() for x in qkv))
+    assert plan.family != "sm90" or plan.backward.tile_q == 80
+    check(*qkv)
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(192, 128), (24, 128), (64, 256)])
+def test_many_sequences_that_leave_half_a_tile_of_queries_empty(backend, dim, dim_v):
+    backend.only_on("cuda", "emulator")
+    check(*backend.qkv(32 if backend.name == "cuda" else 2, 150, heads=4, dim=dim, dim_v=dim_v))
