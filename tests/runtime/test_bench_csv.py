@@ -54,7 +54,7 @@ def test_each_spelling_gives_the_same_rows(tmp_path, name):
 
 
 def test_the_published_run_opens():
-    path = Path(__file__).parents[2] / "docs" / "h200.csv"
+    path = Path(__file__).parents[2] / "docs" / "performance.csv"
     assert len(_csv.read(path)) == len(path.read_text().splitlines()) - 1
 
 
