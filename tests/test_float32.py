@@ -252,3 +252,12 @@ def test_the_forward_pass_follows_a_gradient_that_only_the_portable_kernels_repe
         assert found.family == found.backward.family == "simt"
     scaled = Capturing(lambda t: lambda s, b, h, i, j: s * (1 + t[h] / 4), gains)
     check(q * 8, k, v, score_mod=scaled, deterministic=True)
+
+
+@pytest.mark.parametrize("dim", [8, 64])
+def test_a_gradient_that_sums_thousands_of_terms_keeps_its_last_bits(backend, dim):
+    """A constant bias moves each row's LSE by itself, so its gradient counts the rows."""
+    q, k, v = backend.qkv(1, 700, heads=4, dim=dim, dtype=torch.float32)
+    bias = torch.zeros(1, 4, 1, 1, device=backend.device, requires_grad=True)
+    (gradient,) = torch.autograd.grad(foveal.attention(q, k, v, bias=bias, return_lse=True)[1].sum(), bias)
+    assert (gradient - 700).abs().max() <= 4 * torch.finfo(torch.float32).eps * 700

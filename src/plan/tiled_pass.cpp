@@ -157,7 +157,12 @@ Wanted TiledPass::route_gradients(const std::function<bool(int)>& has_own_kernel
 
 void TiledPass::route_to_sums(View& gradient, const Extents& extents) {
   if (!gradient) return;
-  variant_.exact_sums = call_.deterministic;
+  // In float32, the roundings of thousands of atomics would show. The kernels add the gradient of a bias for
+  // each query as floats, and have one type for all these sums.
+  const bool by_query = std::ranges::any_of(given_.gradients->bias, [](const View& bias) {
+    return bias && bias.row_stride != 0 && bias.column_stride == 0;
+  });
+  variant_.exact_sums = call_.deterministic || (problem_.q.type == Scalar::kF32 && !by_query);
   if (variant_.exact_sums) {
     writebacks_.sum_exactly(plan_, gradient, extents, false);
   } else {
