@@ -146,7 +146,7 @@ def test_the_batch_chooses_no_kernel_of_a_deterministic_output(capability):
         return {
             text
             for name, text in _cache.sources(call, _cache.facts_for(capability))
-            if "copy" not in name and "order_items" not in name
+            if not any(chore in name for chore in ("copy", "order_items", "zero_counter"))
         }
 
     for sizes in [(1, 700, 128), (9, 301, 64), (130, 130, 96), (300, 520, 64), (300, 520, 320)]:

@@ -17,7 +17,7 @@ import torch
 import foveal
 from foveal import _core
 from foveal._runtime import _cache
-from support import FLOATS, Backend, Capturing, run
+from support import FLOATS, Backend, Capturing, overridden, run
 
 CPU = Backend("cpu")
 OLDEST = "12.1"  # tools/run installs it, in the folder that FOVEAL_OLDEST_NVRTC names
@@ -59,7 +59,16 @@ def functions(dtype):
 
 
 def wide(dtype):
-    run(*CPU.qkv(1, 1024, dim=512, dtype=dtype))
+    for strips in (0, 1):
+        with overridden({"forward.in_strips": strips}):
+            run(*CPU.qkv(1, 1024, dim=512, dtype=dtype))
+
+
+def masked(dtype):
+    """By labels and by a tensor, and with keys that end within a tile."""
+    qkv = CPU.qkv(8, 400, heads=8, dtype=dtype)
+    run(*qkv, mask=(foveal.masks.documents(torch.arange(400) // 70), CPU.coins(1, 1, 400, 400)))
+    run(*CPU.qkv(8, 82, dtype=dtype))
 
 
 def serving(dtype):
@@ -120,6 +129,7 @@ TARGETS = {
             (derivatives, plain, options, biased, wide, serving, prompts, latent, pieces), torch.bfloat16
         ),
         functions: torch.float32,
+        masked: torch.bfloat16,
         selections: torch.bfloat16,
         eight_bits: torch.bfloat16,
     },
@@ -176,7 +186,9 @@ def test_the_oldest_nvrtc_gets_every_family():
         "sm90_backward_b",
         "sm90_backward_dq",
         "bias_sum",
-        "wide",
+        "forward_wide",
+        "forward_weights",
+        "backward_products",
         "float32",
         "decode_hopper",
         "gathered_backward_dq_hopper",
