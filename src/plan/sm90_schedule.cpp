@@ -85,7 +85,7 @@ void Sm90Pass::order_items(Schedule& schedule, const TileMap& map, const ItemSha
       i64{shape.heads} * std::min(shape.of_keys ? query.longest_q : query.longest_kv, query.band);
   int orders = int{may_end_late && longest >= (query.has_documents ? 1400 : 1024)};
   device_.overrides.apply("schedule.", {{"orders", &orders}});
-  // A kernel can run beside this one, which a memset cannot.
+  // Attention can start beside a kernel that zeroes its counter, but would have to wait for a memset.
   const bool zeroes = plan_.clears.size() == 1 && plan_.clears[0].data == schedule.counter;
   if (orders == 0 && !zeroes) return;
   schedule.overlap = Overlap::kFirstItem;

@@ -1,4 +1,4 @@
-// The Hopper backward pass for head sizes past 256. kernels/sm90/wide/params.hpp explains strips.
+// The Hopper backward pass in strips, for wide heads. kernels/sm90/wide/params.hpp explains strips.
 #include <utility>
 
 #include "plan/families.hpp"

@@ -233,10 +233,10 @@ void TiledPass::add_query_pass(const char* pass, const char* header, const std::
                         .dropout = variant_.dropout,
                         .exact_sums = variant_.exact_sums};
   chores_.runs_beside = true;  // this launch lets the next start only when those before it have ended
-  // Its loads are all that a block has in flight, so registers go to as many blocks as can hold them.
   const PrepareShape shape(params.tiles.size.value, padded(problem_.dim_v) * size_of(variant.element) / 16);
   const bool prepares = shared_bytes > 0;
   const int threads = prepares ? shape.threads : kFinishThreads;
+  // Its loads are all that a block has in flight, so registers go to as many blocks as can hold them.
   const int blocks_per_sm = prepares ? std::min(65536 / (threads * (32 + 16 * shape.in_flight)), 16) : 2;
   Launch& launch = add_launch(plan_, key_of(pass, variant) + config,
                               {params.schedule.items, threads, shared_bytes}, params);
